@@ -1,0 +1,44 @@
+"""Apache Kafka as a single KRaft node."""
+
+from .base import JavaBroker
+
+CLUSTER_ID = "bXFwcm94eS10ZXN0cy0wMQ"
+SETTINGS = {
+    "process.roles": "broker,controller",
+    "node.id": 1,
+    "controller.quorum.voters": "1@127.0.0.1:$controller",
+    "controller.listener.names": "CONTROLLER",
+    "listeners": "PLAINTEXT://127.0.0.1:$kafka,CONTROLLER://127.0.0.1:$controller",
+    "inter.broker.listener.name": "PLAINTEXT",
+    "listener.security.protocol.map": (
+        "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL,"
+        "SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL"
+    ),
+    "log.dirs": "$folder/data",
+    "group.initial.rebalance.delay.ms": 0,
+    "offsets.topic.num.partitions": 1,
+    "offsets.topic.replication.factor": 1,
+    "transaction.state.log.num.partitions": 1,
+    "transaction.state.log.replication.factor": 1,
+    "transaction.state.log.min.isr": 1,
+    "share.coordinator.state.topic.replication.factor": 1,
+    "share.coordinator.state.topic.min.isr": 1,
+}
+
+
+class Kafka(JavaBroker):
+    """`settings` are lines of server.properties."""
+
+    name = "kafka"
+    port_names = ("kafka", "controller")
+    url_template = "kafka://127.0.0.1:$kafka"
+    ready_line = "Kafka Server started"
+    artifacts = ("org.apache.kafka:kafka_2.13:4.4.0", "org.slf4j:slf4j-simple:1.7.36")
+
+    def _configure(self):
+        self._write_settings("server.properties", SETTINGS)
+        arguments = ["format", "--cluster-id", CLUSTER_ID, "--config", "server.properties"]
+        self._run(self._java("-XX:TieredStopAtLevel=1", "kafka.tools.StorageTool", *arguments))
+
+    def _launch(self):
+        self._spawn(self._java("kafka.Kafka", "server.properties"))
