@@ -1,0 +1,1 @@
+"""The brokers that tenants live on. The contract is `proxy.core.backend`."""

@@ -1,0 +1,1 @@
+"""Messaging itself, written once for every protocol and every broker."""

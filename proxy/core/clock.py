@@ -1,0 +1,125 @@
+"""Time and turns: the one place where the core touches the reactor."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from twisted.internet import defer, task
+from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.interfaces import IDelayedCall
+from twisted.python.failure import Failure
+
+from proxy.core.errors import Unavailable
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_MAX_ROUNDS = 8
+_due: dict[Callable[[], object], None] = {}
+_turn_requested = False
+
+
+def reactor() -> Any:
+    """Imported late, because importing installs one and twistd wants to choose."""
+    from twisted.internet import reactor
+
+    return reactor
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def later(seconds: float, callback: Callable[..., object], *args: object) -> IDelayedCall:
+    call: IDelayedCall = reactor().callLater(seconds, callback, *args)
+    return call
+
+
+def cancel(call: IDelayedCall | None) -> None:
+    if call is not None and call.active():
+        call.cancel()
+
+
+def sleep(seconds: float) -> Deferred[None]:
+    return task.deferLater(reactor(), seconds)
+
+
+def soon(callback: Callable[[], object]) -> None:
+    """Call once, however often asked, after the sockets that are ready have been read.
+
+    This is what turns many small events into one batch.
+    """
+    global _turn_requested
+    _due[callback] = None
+    if not _turn_requested:
+        _turn_requested = True
+        later(0, _end_turn)
+
+
+def _end_turn() -> None:
+    global _turn_requested
+    # Work that keeps making work must still let the sockets have their turn.
+    for _ in range(_MAX_ROUNDS):
+        callbacks = list(_due)
+        for callback in callbacks:
+            del _due[callback]
+            try:
+                callback()
+            except Exception:
+                log.exception("unexpected error")
+        if not _due:
+            _turn_requested = False
+            return
+    later(0, _end_turn)
+
+
+def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:
+    """Run in the background, logging a failure. Cancel the result to stop it."""
+    return Deferred.fromCoroutine(work).addErrback(_log_failure)
+
+
+def _log_failure(failure: Failure) -> None:
+    if not failure.check(CancelledError):
+        log.error("unexpected error\n%s", failure.getTraceback())
+
+
+def deferred(work: Awaitable[T]) -> Deferred[T]:
+    return defer.ensureDeferred(work)  # type: ignore[arg-type]
+
+
+async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Run side by side. The first error is raised as itself."""
+    try:
+        return await defer.gatherResults([deferred(each) for each in work], consumeErrors=True)
+    except defer.FirstError as error:
+        error.subFailure.raiseException()
+
+
+async def within(seconds: float, work: Awaitable[T], what: str) -> T:
+    """Cancel the work and raise `Unavailable` if it takes too long."""
+    try:
+        return await deferred(work).addTimeout(seconds, reactor())
+    except defer.TimeoutError:
+        raise Unavailable(f"{what}: no answer within {seconds:g} s") from None
+
+
+class Signal:
+    """Lets any number of coroutines wait for the next time that something happens."""
+
+    __slots__ = ("_waiting",)
+
+    def __init__(self) -> None:
+        self._waiting: dict[Deferred[None], None] = {}
+
+    def wait(self) -> Deferred[None]:
+        waiter: Deferred[None] = Deferred(lambda waiter: self._waiting.pop(waiter, None))
+        self._waiting[waiter] = None
+        return waiter
+
+    def fire(self) -> None:
+        if self._waiting:
+            waiting, self._waiting = self._waiting, {}
+            for waiter in waiting:
+                if not waiter.called:
+                    waiter.callback(None)

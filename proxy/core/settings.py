@@ -1,0 +1,80 @@
+"""The settings that the core acts on. The configuration file and the admin API both fill them."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from proxy.core.topology import Binding, ExchangeSpec, Milliseconds, Model, Name, QueueSpec
+
+DialectName = Literal["rabbitmq", "activemq", "artemis"]
+MIB = 1024 * 1024
+
+
+class Limits(Model):
+    """Limits on any one client, the same for every tenant."""
+
+    frame_bytes: PositiveInt = 16 * MIB
+    header_count: PositiveInt = 1000
+    header_bytes: PositiveInt = 64 * 1024
+    login_seconds: PositiveFloat = 10
+    open_transactions: PositiveInt = 100
+    transaction_bytes: PositiveInt = 128 * MIB
+    subscriptions: PositiveInt = 10_000
+    """For each connection; temporary queues count."""
+    unconfirmed_bytes: PositiveInt = 16 * MIB
+    """Past this, the proxy stops reading from the client until the backend catches up."""
+    send_seconds: PositiveFloat = 60
+    """How long a send, or any other request, waits for a backend that is away."""
+    topic_buffer_bytes: PositiveInt = 32 * MIB
+    slow_subscriber_seconds: PositiveFloat = 10
+    """How long a topic subscriber may stay over its buffer. At four times the size it has none."""
+    delay_ms: PositiveInt = 366 * 24 * 3600 * 1000
+
+
+class Quotas(Model):
+    """Limits on a tenant, in each proxy. None means no limit."""
+
+    connections: PositiveInt | None = None
+    subscriptions: PositiveInt | None = None
+    destinations: PositiveInt | None = None
+    messages_per_second: PositiveFloat | None = None
+    disk_bytes: PositiveInt | None = None
+
+
+class Redelivery(Model):
+    """What happens when a consumer gives a message back."""
+
+    limit: Annotated[int, Field(ge=0)] | None = None
+    """Redeliveries before the message is dead-lettered."""
+    delay_ms: Milliseconds = 0
+    multiplier: Annotated[float, Field(ge=1, le=100)] = 2
+    max_delay_ms: Milliseconds = 60_000
+
+
+class UserSettings(Model):
+    password: Annotated[str, Field(repr=False)] | None = None
+    password_hash: Annotated[str, Field(repr=False)] | None = None
+    """From `proxy.core.passwords`. With neither, only a client certificate logs the user in."""
+    read: list[str] | None = None
+    write: list[str] | None = None
+    """Patterns, as in `proxy.core.permissions`. With neither list, everything is allowed."""
+    dialect: DialectName | None = None
+
+
+class TenantSettings(Model):
+    backend: str
+    dialect: DialectName = "rabbitmq"
+    aliases: list[str] = []
+    prefix: Annotated[str, Field(max_length=64, pattern=r"^[A-Za-z0-9._-]*$")] = ""
+    users: dict[str, UserSettings] = {}
+    anonymous: bool = False
+    """Whether a login that names none of the users is let in, with every permission."""
+    persistent: bool = True
+    """Whether a message is durable when its sender does not say."""
+    dead_letter_queue: Name | None = None
+    """Catches what expires, overflows, is refused or cannot be routed, and has nowhere else."""
+    redelivery: Redelivery = Redelivery()
+    quotas: Quotas = Quotas()
+    queues: dict[Name, QueueSpec] = {}
+    exchanges: dict[Name, ExchangeSpec] = {}
+    bindings: list[Binding] = []

@@ -1,0 +1,1 @@
+"""The protocols that clients speak, each a thin translation onto the core."""

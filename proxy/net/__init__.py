@@ -1,0 +1,1 @@
+"""Socket work shared by front ends and backends."""

@@ -1,0 +1,1 @@
+"""Codecs: bytes in, frames out. They know nothing of sockets or Twisted."""

@@ -1,0 +1,184 @@
+"""STOMP 1.0, 1.1 and 1.2 frames, for either end of a connection."""
+
+import re
+from collections.abc import Mapping
+from typing import TypeAlias
+
+Frame: TypeAlias = tuple[str, dict[str, str], bytes]
+"""Command, headers and body."""
+
+VERSIONS = ("1.0", "1.1", "1.2")
+
+_HANDSHAKE = frozenset({"CONNECT", "STOMP", "CONNECTED"})
+_BLANK_LINES = re.compile(rb"[\r\n]*")
+_HEAD_END = re.compile(rb"\r?\n\r?\n")
+_ESCAPE = re.compile(r"\\.?", re.DOTALL)
+_UNESCAPED = {"\\\\": "\\", "\\n": "\n", "\\r": "\r", "\\c": ":"}
+# No version can carry a NUL in a header, nor 1.0 a line end: neither may be left to end the frame.
+_ESCAPES = {
+    "1.0": str.maketrans({"\n": "\\n", "\r": "\\r", "\0": "\ufffd"}),
+    "1.1": str.maketrans({"\\": "\\\\", "\n": "\\n", ":": "\\c", "\0": "\ufffd"}),
+    "1.2": str.maketrans({"\\": "\\\\", "\n": "\\n", ":": "\\c", "\r": "\\r", "\0": "\ufffd"}),
+}
+
+
+class FrameError(Exception):
+    """The peer sent something that is not a frame, or is past a limit."""
+
+    def __init__(self, reason: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(reason)
+        self.receipt = headers.get("receipt") if headers else None
+
+
+class Parser:
+    """Turns bytes, split anywhere, into frames."""
+
+    __slots__ = ("_chunks", "_limits", "_missing", "_size", "version")
+
+    def __init__(self, frame_bytes: int, header_bytes: int, header_count: int) -> None:
+        self.version = "1.0"
+        self._limits = (frame_bytes, header_bytes, header_count)
+        self._chunks: list[bytes] = []
+        self._size = 0
+        # What the unfinished frame still lacks, so that a long body is not scanned again with
+        # every chunk: a number of bytes, or None for its closing NUL.
+        self._missing: int | None = 0
+
+    @property
+    def buffered(self) -> int:
+        return self._size
+
+    def feed(self, data: bytes) -> None:
+        self._chunks.append(data)
+        self._size += len(data)
+        if self._missing is not None:
+            self._missing -= len(data)
+        elif 0 in data or self._size > self._limits[0]:
+            self._missing = 0
+
+    def read(self) -> list[Frame]:
+        """The next whole frames. Call until it gives none.
+
+        It stops after a handshake frame, so that `version` can be set, and before a bad frame,
+        for which the next call raises `FrameError`.
+        """
+        if self._missing is None or self._missing > 0 or not self._chunks:
+            return []
+        data = b"".join(self._chunks)
+        frames: list[Frame] = []
+        rest = data[self._parse(data, frames) :]
+        self._chunks = [rest] if rest else []
+        self._size = len(rest)
+        return frames
+
+    def _parse(self, data: bytes, frames: list[Frame]) -> int:
+        """Append the frames in `data`, and return where the remainder starts."""
+        frame_bytes, header_bytes, header_count = self._limits
+        find, size, start = data.find, len(data), 0
+        self._missing = 0
+        try:
+            while start < size:
+                if data[start] in b"\n\r":
+                    start = _BLANK_LINES.match(data, start).end()  # type: ignore[union-attr]
+                    continue
+                end = find(0, start)
+                head_limit = end if end >= 0 else size
+                head_end = find(b"\n\n", start, head_limit)
+                body_start = head_end + 2
+                head = data[start : head_end if head_end >= 0 else head_limit]
+                if 13 in head and (match := _HEAD_END.search(data, start, head_limit)):
+                    head_end, body_start = match.span()
+                    head = data[start:head_end]
+                    if head.partition(b"\n")[0].endswith(b"\r") or self.version == "1.2":
+                        head = head.replace(b"\r\n", b"\n")
+                if len(head) > header_bytes + (3 if head_end < 0 else 0):
+                    raise FrameError(f"the headers are over the limit of {header_bytes} bytes")
+                if head_end < 0:
+                    if end >= 0:
+                        raise FrameError("the frame has no blank line after its headers")
+                    self._missing = 1
+                    break
+
+                lines = head.decode().split("\n")
+                command = lines.pop(0)
+                headers: dict[str, str] = {}
+                for line in lines:
+                    name, colon, value = line.partition(":")
+                    if not colon:
+                        raise FrameError(f"the header line {line[:80]!r} has no colon", headers)
+                    if name not in headers:
+                        headers[name] = value
+                if len(lines) > header_count:
+                    raise FrameError(f"there are more than {header_count} headers", headers)
+                if 92 in head and self.version != "1.0" and command not in _HANDSHAKE:
+                    headers = _unescape_all(headers)
+
+                if "content-length" in headers:
+                    length = headers["content-length"].strip()
+                    if not (length.isdecimal() and len(length) < 20):
+                        raise FrameError(f"content-length {length[:80]!r} is no number", headers)
+                    end = body_start + int(length)
+                if (end if end >= 0 else size) - start > frame_bytes:
+                    raise FrameError(f"the frame is over the limit of {frame_bytes} bytes", headers)
+                if not 0 <= end < size:
+                    self._missing = end + 1 - size if end >= 0 else None
+                    break
+                if data[end]:
+                    raise FrameError("the body is longer than its content-length", headers)
+                frames.append((command, headers, data[body_start:end]))
+                start = end + 1
+                if command in _HANDSHAKE:
+                    break
+        except UnicodeDecodeError:
+            if not frames:
+                raise FrameError("the headers are not UTF-8") from None
+        except FrameError:
+            if not frames:
+                raise
+        return start
+
+
+def unescape(text: str) -> str:
+    """Raises `KeyError` for an undefined escape."""
+    return _ESCAPE.sub(lambda match: _UNESCAPED[match[0]], text) if "\\" in text else text
+
+
+def _unescape_all(headers: dict[str, str]) -> dict[str, str]:
+    try:
+        return {unescape(name): unescape(value) for name, value in headers.items()}
+    except KeyError as error:
+        raise FrameError(f"a header has the undefined escape {error.args[0]}", headers) from None
+
+
+def escape(text: str, version: str) -> str:
+    return text.translate(_ESCAPES[version])
+
+
+def header_lines(headers: Mapping[str, str], version: str) -> str:
+    """One line for each header, each with its line end."""
+    if not headers:
+        return ""
+    lines = "\n".join(map(":".join, headers.items())) + "\n"
+    count = len(headers)
+    if (
+        lines.count(":") == count == lines.count("\n")
+        and "\\" not in lines
+        and "\r" not in lines
+        and "\0" not in lines
+    ):
+        return lines
+    table = _ESCAPES[version]
+    return "".join(
+        [
+            name.translate(table).replace(":", "\\c") + f":{value.translate(table)}\n"
+            for name, value in headers.items()
+        ]
+    )
+
+
+def encode(
+    command: str, headers: Mapping[str, str], body: bytes = b"", version: str = "1.2"
+) -> bytes:
+    """One frame. A body that may hold a NUL needs `content-length` among the headers."""
+    lines = header_lines(headers, "1.0" if command in _HANDSHAKE else version)
+    return b"%b%b\0" % (f"{command}\n{lines}\n".encode(), body)
