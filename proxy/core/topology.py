@@ -46,7 +46,7 @@ class QueueSpec(Model):
             QUEUE_ARGUMENTS[k]: plain(v) for k, v in arguments.items() if k in QUEUE_ARGUMENTS
         }
         try:
-            spec = cls(**fields, **flags)
+            spec = cls.model_validate(fields | flags)
         except ValidationError as error:
             first = error.errors()[0]
             raise Invalid(f"{argument_name(str(first['loc'][0]))}: {first['msg']}") from None

@@ -14,6 +14,13 @@ _WAKE_UP_BYTES = 4096
 _LINGER_SECONDS = 10
 
 
+def socket_transport(transport: Any) -> Any:
+    """The transport at the bottom of any wrappers."""
+    while not isinstance(transport, FileDescriptor):
+        transport = transport.transport
+    return transport
+
+
 class Outlet:
     """Takes over all writing to a transport, which may be wrapped in TLS or the like.
 
@@ -36,11 +43,9 @@ class Outlet:
     )
 
     def __init__(self, transport: Any) -> None:
-        tcp = transport
-        while not isinstance(tcp, FileDescriptor):
-            tcp = tcp.transport
+        tcp = socket_transport(transport)
         self._transport = transport
-        self._tcp: Any = tcp
+        self._tcp = tcp
         handle = self._tcp.getHandle()
         self._direct: socket.socket | None = handle if transport is tcp else None
         self._chunks: list[bytes | memoryview] | None = []  # None once the peer is gone
