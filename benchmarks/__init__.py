@@ -1,0 +1,1 @@
+"""Times mqproxy beside real brokers: `python -m benchmarks --help`."""
