@@ -24,7 +24,7 @@ class Stream:
         self._sent = self._deadline = 0
         self._checks = [InOrder(shape) for _ in range(consumers)]
         for check in self._checks:
-            connect().subscribe(destination, partial(self._take, check), acks)
+            connect().subscribe(destination, shape, partial(self._take, check), acks)
         self._producer = connect()
         self._producer.on_confirmed = self._refill
         self._send = self._producer.publisher(destination, shape)
@@ -156,7 +156,7 @@ class Latency:
 
         with Loop() as loop:
             queue = Destination()
-            connect(loop).subscribe(queue, on_bodies)
+            connect(loop).subscribe(queue, self.shape, on_bodies)
             send = connect(loop).publisher(queue, self.shape)
             # The first message may have to wait for its queue to be set up.
             send([0])

@@ -67,7 +67,7 @@ class AmqpClient(Client):
         self._ask(spec.Connection.Open("/"), channel=0)
         self._ask(spec.Channel.Open())
 
-    def subscribe(self, destination, on_bodies, acks=False):
+    def subscribe(self, destination, shape, on_bodies, acks=False):
         def on_messages(delivers, headers, bodies):
             if acks:
                 # The delivery tag follows the consumer tag, which is one byte long.

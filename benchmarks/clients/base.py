@@ -72,7 +72,7 @@ class Client(ABC):
         loop.selector.register(self.socket, selectors.EVENT_READ, self)
 
     @abstractmethod
-    def subscribe(self, destination, on_bodies, acks=False):
+    def subscribe(self, destination, shape, on_bodies, acks=False):
         """Passes on lists of bodies; with `acks`, acknowledges each message by itself."""
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """STOMP 1.2 over TCP or TLS."""
 
 import re
+from functools import lru_cache
 
 from ..messages import NUMBER, Destination, Failure, Stencil
 from .base import PREFETCH, Client
@@ -30,6 +31,15 @@ def send_headers(shape):
     return {"content-type": "text/plain", "content-length": shape.size, **lifetime}
 
 
+@lru_cache(maxsize=1)  # for a row that connects again and again
+def send_stencil(destination, shape, reply_to=None):
+    headers = {"destination": path(destination), "correlation-id": NUMBER.decode()}
+    headers |= {"reply-to": reply_to} if reply_to else shape.headers
+    if shape.confirmed:
+        headers["receipt"] = NUMBER.decode()
+    return Stencil(encode("SEND", headers | send_headers(shape), shape.body))
+
+
 class StompClient(Client):
     """Relies on the rows' bodies holding neither a NUL nor a line break."""
 
@@ -37,7 +47,7 @@ class StompClient(Client):
         super().__init__(loop, port, tls)
         self._dialect = dialect
         self._incomplete = []
-        self._on_messages = None
+        self._find_bodies = lambda frames, start, end: []
         self._answered = False
         self.open_transport()
         login = {"accept-version": "1.2", "host": "/", "login": "guest", "passcode": "guest"}
@@ -49,18 +59,17 @@ class StompClient(Client):
     def write_frames(self, frames):
         self.write(b"".join(frames))
 
-    def subscribe(self, destination, on_bodies, acks=False):
+    def subscribe(self, destination, shape, on_bodies, acks=False):
         def on_messages(frames, bodies):
             if acks:
                 self.write_frames([b"ACK\nid:%b\n\n\0" % ack_id for ack_id in ACK_IDS(frames)])
             on_bodies(bodies)
 
-        self._on_messages = on_messages
+        self._expect(shape, on_messages)
         self._subscribe(path(destination), acks)
 
     def publisher(self, destination, shape):
-        receipt = {"receipt": NUMBER.decode()} if shape.confirmed else {}
-        return self._sender(destination, shape, receipt | shape.headers)
+        return self._sender(send_stencil(destination, shape))
 
     def serve(self, queue, shape):
         reply = encode(
@@ -73,16 +82,16 @@ class StompClient(Client):
                 raise Failure("a request lost its reply-to or correlation-id")
             self.write_frames([reply % parts for parts in zip(addresses, ids, bodies, strict=True)])
 
-        self._on_messages = answer
+        self._expect(shape, answer)
         self._subscribe(path(queue))
 
     def caller(self, queue, shape, on_bodies):
-        self._on_messages = lambda frames, bodies: on_bodies(bodies)
+        self._expect(shape, lambda frames, bodies: on_bodies(bodies))
         # Artemis has no temporary queues over STOMP, and RabbitMQ subscribes to them by itself.
         replies = path(Destination()) if self._dialect == "artemis" else "/temp-queue/replies"
         if self._dialect != "rabbitmq":
             self._subscribe(replies)
-        return self._sender(queue, shape, {"reply-to": replies})
+        return self._sender(send_stencil(queue, shape, replies))
 
     def say_goodbye(self):
         self._ask("DISCONNECT", {"receipt": "asked"})
@@ -94,24 +103,20 @@ class StompClient(Client):
         frames = b"".join(self._incomplete)
         end = frames.rindex(0) + 1
         self._incomplete = [frames[end:]]
-        bodies, confirmed, start = [], self.confirmed, 0
-        find, begins = frames.index, frames.startswith
-        while start < end:
-            # Some servers put a line break after each frame.
-            if begins((b"MESSAGE", b"\nMESSAGE"), start):
-                body = find(b"\n\n", start) + 2
-                start = find(0, body) + 1
-                bodies.append(frames[body : start - 1])
-            elif frames[start] == 10:
-                start += 1
-            else:
-                stop = find(0, start)
-                self._handle(frames[start:stop])
-                start = stop + 1
-        if bodies:
+        # No row has messages and receipts arrive on one connection at the same time.
+        if bodies := self._find_bodies(frames, 0, end):
             self._on_messages(memoryview(frames)[:end], bodies)
+            return
+        confirmed = self.confirmed
+        for frame in frames.split(b"\0")[:-1]:
+            self._handle(frame.lstrip())
         if self.confirmed > confirmed:
             self.on_confirmed()
+
+    def _expect(self, shape, on_messages):
+        # Given the length, the search jumps over a body. One of another length counts as lost.
+        self._find_bodies = re.compile(b"\n\n(.{%d})\0" % shape.size, re.DOTALL).findall
+        self._on_messages = on_messages
 
     def _handle(self, frame):
         if frame.startswith((b"CONNECTED", b"RECEIPT\nreceipt-id:asked")):
@@ -130,7 +135,5 @@ class StompClient(Client):
         mode = {"ack": "client-individual", **PREFETCH_HEADERS[self._dialect]} if acks else {}
         self._ask("SUBSCRIBE", {"id": 1, "destination": destination, "receipt": "asked", **mode})
 
-    def _sender(self, destination, shape, headers):
-        route = {"destination": path(destination), "correlation-id": NUMBER.decode()}
-        stencil = Stencil(encode("SEND", route | send_headers(shape) | headers, shape.body))
+    def _sender(self, stencil):
         return lambda numbers: self.write_frames(stencil.copies(numbers))

@@ -33,10 +33,9 @@ def locked(path):
         yield
 
 
-def conda_program(name, package, program):
-    """The path of `program`: from conda-forge's `package`, or without conda, from the PATH."""
+def conda_program(folder, package, program):
+    """The path of `program`: conda-forge's, put in `folder`, or without conda the PATH's."""
     conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
-    folder = CACHE / name
     if conda:
         channel = ["--override-channels", "--channel", "conda-forge"]
         _fetch(folder, [conda, "create", "--yes", "--quiet", "--prefix", folder, *channel, package])

@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import shutil
 import signal
 import stat
 
@@ -22,23 +21,18 @@ class PostgreSQL(Broker):
     stop_signal = signal.SIGINT  # SIGTERM would wait for every client to leave.
 
     def _configure(self):
-        self._programs = conda_program(self.name, "postgresql", "initdb").resolve().parent
-        self._account = {}
+        self._account, home = {}, CACHE
         if os.geteuid() == 0:
-            self._hand_over_to_nobody()
+            # PostgreSQL refuses to run as root, and other users may not see into the checkout.
+            nobody = pwd.getpwnam("nobody")
+            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
+            if not all(parent.stat().st_mode & stat.S_IXOTH for parent in CACHE.parents):
+                home = self.folder
+        self._programs = conda_program(home / self.name, "postgresql", "initdb").resolve().parent
         options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale"]
         self._run([self._programs / "initdb", *options, "--no-sync", "data"], **self._account)
         self._write_settings("data/postgresql.auto.conf", SETTINGS)
-
-    def _hand_over_to_nobody(self):
-        """PostgreSQL refuses to run as root."""
-        nobody = pwd.getpwnam("nobody")
-        self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
-        reachable = all(parent.stat().st_mode & stat.S_IXOTH for parent in self._programs.parents)
-        if not reachable and self._programs.is_relative_to(CACHE):
-            copy = shutil.copytree(self._programs.parent, self.folder / "programs", symlinks=True)
-            self._programs = copy / "bin"
 
     def _launch(self):
         self._spawn([self._programs / "postgres", "-D", "data"], **self._account)

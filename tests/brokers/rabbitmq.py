@@ -3,7 +3,7 @@
 import os
 
 from .base import Broker
-from .fetch import conda_program
+from .fetch import CACHE, conda_program
 
 PLUGINS = "[rabbitmq_stomp, rabbitmq_web_stomp, rabbitmq_management]."
 SETTINGS = {
@@ -31,7 +31,7 @@ class RabbitMQ(Broker):
         (self.folder / "enabled_plugins").write_text(PLUGINS)
 
     def _launch(self):
-        server = conda_program(self.name, "rabbitmq-server=4", "rabbitmq-server")
+        server = conda_program(CACHE / self.name, "rabbitmq-server=4", "rabbitmq-server")
         # conda's entry is a wrapper that moves the server's home and data into the shared cache.
         unwrapped = server.resolve().with_name("rabbitmq-server")
         environment = os.environ | {
