@@ -91,7 +91,8 @@ class Parser:
                     head = data[start:head_end]
                     if head.partition(b"\n")[0].endswith(b"\r") or self.version == "1.2":
                         head = head.replace(b"\r\n", b"\n")
-                if len(head) > header_bytes + (3 if head_end < 0 else 0):
+                # An unfinished head may end in three bytes of its blank line.
+                if (head_end if head_end >= 0 else head_limit - 3) - start > header_bytes:
                     raise FrameError(f"the headers are over the limit of {header_bytes} bytes")
                 if head_end < 0:
                     if end >= 0:
