@@ -1,0 +1,69 @@
+"""Every tenant and backend: those of the file, and those made through the admin API."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+
+from proxy.config.model import BackendConfig, Config
+from proxy.config.rules import check_tenants
+from proxy.core.settings import TenantSettings, UserSettings
+from proxy.core.store import Change, Json
+from proxy.core.topology import Model
+
+PROJECT, BACKEND, USER = KINDS = ("project", "backend", "user")
+"""The kinds of control store record that are kept here, in the scope of no tenant."""
+
+
+class Project(Model):
+    """A tenant made through the admin API. Its users have records of their own."""
+
+    settings: TenantSettings
+    brokers: list[str]
+    token_hash: str
+
+
+def user_key(tenant: str, user: str) -> str:
+    return json.dumps([tenant, user])
+
+
+class Catalog:
+    """Never changed. Where the file and the store hold the same name, the file wins."""
+
+    def __init__(self, config: Config, records: Mapping[tuple[str, str], Json] = {}) -> None:
+        self.config = config
+        self.records = records
+        self.backends = {
+            name: BackendConfig.model_validate(value) for name, value in self._of_kind(BACKEND)
+        } | config.backends
+        self.projects = {
+            name: Project.model_validate(value)
+            for name, value in self._of_kind(PROJECT)
+            if name not in config.tenants
+        }
+        self.tenants: dict[str, TenantSettings] = {**config.tenants}
+        self.tenants |= {name: project.settings for name, project in self.projects.items()}
+        self.added_users: dict[str, dict[str, UserSettings]] = {}
+        for key, value in self._of_kind(USER):
+            tenant, user = json.loads(key)
+            self.added_users.setdefault(tenant, {})[user] = UserSettings.model_validate(value)
+        for name in self.added_users.keys() & self.tenants.keys():
+            users = self.added_users[name] | self.tenants[name].users
+            self.tenants[name] = self.tenants[name].model_copy(update={"users": users})
+
+    def _of_kind(self, wanted: str) -> list[tuple[str, Json]]:
+        return [(name, value) for (kind, name), value in self.records.items() if kind == wanted]
+
+    def changed(self, changes: Iterable[Change]) -> Catalog:
+        records = {**self.records, **{(kind, name): value for kind, name, value in changes}}
+        return Catalog(
+            self.config,
+            {key: value for key, value in records.items() if value is not None and key[0] in KINDS},
+        )
+
+    def check(self, in_use: Mapping[str, Collection[str]]) -> None:
+        """`in_use` names the backends that each running tenant has messages on."""
+        also_on = {name: [*in_use.get(name, ())] for name in self.tenants}
+        for name, project in self.projects.items():
+            also_on[name] += project.brokers
+        check_tenants(self.tenants, self.backends, also_on)

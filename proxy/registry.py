@@ -1,0 +1,200 @@
+"""The running tenants, kept in step with the configuration file and the admin API."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from twisted.internet.defer import DeferredLock
+
+from proxy.backends.plugins import create_backend
+from proxy.config import BackendConfig, Config
+from proxy.config.catalog import KINDS, Catalog
+from proxy.config.explain import key_path
+from proxy.config.rules import brokers_of
+from proxy.core.backend import Backend, BackendContext
+from proxy.core.clock import gather, sleep, soon, spawn, within
+from proxy.core.errors import Conflict, Invalid, NotFound, ProxyError
+from proxy.core.replies import NativeReplies
+from proxy.core.settings import TenantSettings
+from proxy.core.store import Change, Store
+from proxy.core.tenant import Tenant
+
+log = logging.getLogger(__name__)
+
+_LEASE = "catalog"
+_RETRY_SECONDS = 2
+
+
+def trial_backend(name: str, backend: BackendConfig, config: Config, data_dir: Path) -> Backend:
+    """A backend that belongs to no tenant, to learn whether its settings work."""
+    replies = NativeReplies(b"", "", name)
+    context = BackendContext(
+        name, backend.url, backend.options, "check", "", data_dir, replies, config.folder
+    )
+    try:
+        return create_backend(context)
+    except Invalid as error:
+        raise Invalid(f"{key_path('backends', name)}.{error}") from None
+
+
+class Registry:
+    def __init__(self, config: Config, store: Store, workers: int = 1) -> None:
+        self.store = store
+        self.catalog = Catalog(config)
+        self.tenants: dict[str, Tenant] = {}
+        self._workers = workers
+        self._applied = self.catalog
+        self._lock = DeferredLock()
+        self._stopped = False
+
+    async def start(self) -> None:
+        early: list[Change] = []
+        stop_collecting = self.store.watch("", early.append)
+        stored = await self.store.load("")
+        stop_collecting()
+        self._unwatch = self.store.watch("", self._heard)
+        self.catalog = self._applied = self.catalog.changed(stored + early)
+        self._check(self.catalog, every_backend=True)
+        self.store.answer(_LEASE, self._answer)
+        await self._lock.run(self._apply)
+        self.catalog.check(self.backends_in_use())
+
+    async def stop(self) -> None:
+        self._stopped = True
+        async with self._lock:
+            await gather(tenant.stop() for tenant in self.tenants.values())
+
+    def tenant(self, name: str) -> Tenant:
+        if name not in self.tenants:
+            raise NotFound(f"there is no tenant {name!r}")
+        return self.tenants[name]
+
+    def backends_in_use(self) -> dict[str, set[str]]:
+        return {name: {tenant.backend_name} for name, tenant in self.tenants.items()}
+
+    def check_config(self, config: Config) -> None:
+        """Raise if `reconfigure` could not take this."""
+        self._check(Catalog(config, self.catalog.records), every_backend=True)
+
+    async def reconfigure(self, config: Config) -> None:
+        self.catalog = Catalog(config, self.catalog.records)
+        await self._lock.run(self._apply)
+
+    async def change(self, propose: Callable[[Catalog], Sequence[Change]]) -> None:
+        """Check, store and apply on every proxy. No other change comes between the steps."""
+        async with self._lock:
+            await within(10, self._take_lease(), "another change to the tenants")
+            try:
+                changes = propose(self.catalog)
+                self._check(self.catalog.changed(changes))
+                await self.store.write("", changes)
+                self.catalog = self.catalog.changed(changes)
+            finally:
+                await self.store.release(_LEASE)
+        await self.store.ask(_LEASE, None)
+
+    def create_tenant(self, name: str, settings: TenantSettings) -> Tenant:
+        """Not started, and not among `tenants`."""
+        open_backend = partial(self._open_backend, name, settings)
+        return Tenant(name, settings, self.catalog.config.limits, self.store, open_backend)
+
+    def _open_backend(
+        self, tenant: str, settings: TenantSettings, name: str, replies: NativeReplies
+    ) -> Backend:
+        backend, config = self.catalog.backends.get(name), self.catalog.config
+        if backend is None:
+            raise NotFound(
+                f"the tenant {tenant} has messages on the backend {name}, which is not configured;"
+                f" put [{key_path('backends', name)}] back until its switch is finished"
+            )
+        self._check_workers(name, backend)
+        context = BackendContext(
+            name=name,
+            url=backend.url,
+            options=backend.options,
+            tenant=tenant,
+            prefix=settings.prefix,
+            data_dir=config.data_dir,
+            replies=replies,
+            config_dir=config.folder,
+            disk_limit=lambda: self.catalog.tenants.get(tenant, settings).quotas.disk_bytes,
+        )
+        return create_backend(context)
+
+    def _check_workers(self, name: str, backend: BackendConfig) -> None:
+        if self._workers > 1 and backend.scheme == "embedded":
+            raise Invalid(f"{key_path('backends', name)}: embedded is for one worker only")
+
+    def _check(self, new: Catalog, every_backend: bool = False) -> None:
+        old, in_use = self.catalog, self.backends_in_use()
+        for name, backend in new.backends.items():
+            if every_backend or backend != old.backends.get(name):
+                trial_backend(name, backend, new.config, new.config.data_dir)
+        for name in in_use.keys() & new.tenants.keys() & old.tenants.keys():
+            if new.tenants[name].prefix != old.tenants[name].prefix:
+                raise Conflict(
+                    f"{key_path('tenants', name, 'prefix')}: changing it would strand the"
+                    " tenant's messages under their old names; make a new tenant instead"
+                )
+            for used in in_use[name]:
+                if not _same_broker(old.backends[used], new.backends.get(used)):
+                    raise Conflict(
+                        f"{key_path('backends', used)}: the tenant {name} has messages there;"
+                        " add the other broker under a new name, switch to it, and finish that"
+                    )
+        for settings in new.tenants.values():
+            if settings.backend in new.backends:
+                self._check_workers(settings.backend, new.backends[settings.backend])
+        new.check(in_use)
+
+    async def _take_lease(self) -> None:
+        while not await self.store.acquire(_LEASE):
+            await sleep(0.02)
+
+    def _heard(self, change: Change) -> None:
+        if change.kind in KINDS:
+            self.catalog = self.catalog.changed([change])
+            soon(self._catch_up)
+
+    def _catch_up(self) -> None:
+        spawn(self._apply_until_done())
+
+    async def _apply_until_done(self) -> None:
+        while True:
+            try:
+                return await self._lock.run(self._apply)
+            except ProxyError as error:
+                log.warning("cannot apply a change yet", extra={"reason": str(error)})
+                await sleep(_RETRY_SECONDS)
+
+    async def _answer(self, question: None) -> None:
+        await self._lock.run(self._apply)
+
+    async def _apply(self) -> None:
+        if self._stopped:
+            return
+        old, new = self._applied, self.catalog
+        for name, used in self.backends_in_use().items():
+            redial = any(old.backends.get(each) != new.backends.get(each) for each in used)
+            if redial or name not in new.tenants:
+                await self.tenants.pop(name).stop()
+        self._applied = new
+        await gather(self._bring_up(name, settings) for name, settings in new.tenants.items())
+
+    async def _bring_up(self, name: str, settings: TenantSettings) -> None:
+        if name in self.tenants:
+            if settings != self.tenants[name].settings:
+                await self.tenants[name].reconfigure(settings)
+            return
+        tenant = self.create_tenant(name, settings)
+        try:
+            await tenant.start()
+        except ProxyError:
+            await tenant.stop()
+            raise
+        self.tenants[name] = tenant
+
+
+def _same_broker(old: BackendConfig, new: BackendConfig | None) -> bool:
+    return new is not None and (old.url == new.url or bool(brokers_of(old) & brokers_of(new)))

@@ -1,0 +1,1 @@
+"""Start-up and shut-down: the one place that wires the parts together."""

@@ -1,0 +1,62 @@
+"""The server as a Twisted service, and the two ways to launch it."""
+
+import atexit
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from twisted.application.service import Service
+from twisted.internet.defer import Deferred
+from twisted.python import usage
+
+from proxy.core.clock import deferred, reactor, spawn
+from proxy.core.errors import ProxyError
+from proxy.service.logs import capture_twisted_logs
+from proxy.service.server import Server
+
+log = logging.getLogger(__name__)
+
+
+class ProxyService(Service):
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    def startService(self) -> None:
+        super().startService()
+        reactor().callWhenRunning(lambda: spawn(self._start()))
+
+    async def _start(self) -> None:
+        try:
+            return await self._server.start()
+        except ProxyError as error:
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+        except Exception:
+            log.exception("cannot start")
+        atexit.register(os._exit, 1)  # twistd gives a service no other say in its exit status
+        reactor().stop()
+
+    def stopService(self) -> Deferred[None]:
+        super().stopService()
+        return deferred(self._server.stop()).addCallback(lambda _: log.info("stopped"))
+
+
+def serve(file: Path | None, workers: int = 1) -> None:
+    """Run until SIGTERM or SIGINT."""
+    service = ProxyService(Server(file, workers))
+    capture_twisted_logs()
+    service.startService()
+    reactor().addSystemEventTrigger("before", "shutdown", service.stopService)
+    reactor().run()
+
+
+class Options(usage.Options):
+    optParameters = [["config", "c", None, "The configuration file.", Path]]
+
+
+def makeService(options: Any) -> ProxyService:
+    try:
+        return ProxyService(Server(options["config"]))
+    except ProxyError as error:
+        sys.exit(f"Error: {error}")
