@@ -1,0 +1,259 @@
+"""Kafka's admin requests: topics, the ends of their logs, and committed offsets."""
+
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeAlias
+
+from confluent_kafka import (
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType
+from confluent_kafka.cimpl import NewTopic
+from twisted.internet.defer import DeferredSemaphore
+
+from proxy.backends.kafka.link import REQUEST_SECONDS, Link, cause, translate
+from proxy.backends.kafka.options import KafkaOptions
+from proxy.core import clock
+from proxy.core.errors import Forbidden, NotFound
+from proxy.core.settings import MIB
+
+Partition: TypeAlias = tuple[str, int]
+
+# Kafka has no labels, so the proxy signs its topics with an unlikely value for a setting that only
+# compacted topics heed. The signature comes and goes with the topic itself.
+SIGNATURE = ("delete.retention.ms", "86406779")
+
+_PROPAGATION_SECONDS = 2
+_PASSING = {
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.OFFSET_NOT_AVAILABLE,
+    KafkaError.THROTTLING_QUOTA_EXCEEDED,
+    KafkaError._TRANSPORT,
+}
+
+
+class Topic(NamedTuple):
+    name: str
+    id: str
+    """Tells it from an earlier or later topic of the same name."""
+    width: int
+
+    @property
+    def partitions(self) -> list[Partition]:
+        return [(self.name, number) for number in range(self.width)]
+
+
+class Commit(NamedTuple):
+    offset: int
+    metadata: str
+
+
+class Cluster:
+    def __init__(self, link: Link, admin: AdminClient, options: KafkaOptions, group: str) -> None:
+        self._link = link
+        self._admin: Any = admin
+        self._options = options
+        self._group = group
+        # A broker takes a connection's requests one by one: keep the line short for quick ones.
+        self._creating = DeferredSemaphore(4)
+
+    async def find(self, name: str) -> Topic | None:
+        try:
+            found = await self._ask(
+                f"looking up {name}",
+                lambda: self._admin.describe_topics(TopicCollection([name]))[name],
+            )
+        except NotFound:
+            return None
+        return _topic(found)
+
+    async def changed(self, topics: Collection[Topic]) -> list[Topic]:
+        """Those that have been deleted, made again or given more partitions."""
+        if not topics:
+            return []
+        self._link.check()
+        futures = self._admin.describe_topics(TopicCollection([topic.name for topic in topics]))
+        changed = []
+        for topic in list(topics):
+            future = futures[topic.name]
+            try:
+                found = future.result() if future.done() else await self._link.result(future)
+                if _topic(found) != topic:
+                    changed.append(topic)
+            except KafkaException as exception:
+                error = translate(cause(exception), f"looking up {topic.name}")
+                if not isinstance(error, NotFound):
+                    raise error from None
+                changed.append(topic)
+        return changed
+
+    async def topic_names(self) -> list[str]:
+        try:
+            listing = await self._link.in_thread(
+                lambda: self._admin.list_topics(timeout=REQUEST_SECONDS)
+            )
+        except KafkaException as exception:
+            raise translate(cause(exception), "listing topics") from None
+        return list(listing.topics)
+
+    async def create(self, name: str, partitions: int, settings: Mapping[str, object]) -> Topic:
+        """Make a topic unless it exists, and wait until it can be used."""
+        copies = self._options.replication
+        if copies is None:
+            cluster = await self._ask("counting the brokers", self._admin.describe_cluster)
+            copies = min(3, len(cluster.nodes))
+        config = {
+            "cleanup.policy": "delete",
+            "max.message.bytes": self._options.max_message_bytes,
+            "min.insync.replicas": min(copies // 2 + 1, max(copies - 1, 1)),
+            "retention.bytes": -1,
+            "segment.bytes": 128 * MIB,
+            "unclean.leader.election.enable": "false",
+            **dict([SIGNATURE]),
+            **settings,
+        }
+        new = NewTopic(name, partitions, copies, config={k: str(v) for k, v in config.items()})
+        async with self._creating:
+            await self._ask(
+                f"creating {name}",
+                lambda: self._admin.create_topics([new])[name],
+                harmless=KafkaError.TOPIC_ALREADY_EXISTS,
+            )
+        deadline = time.monotonic() + REQUEST_SECONDS
+        while (topic := await self.find(name)) is None:
+            if time.monotonic() > deadline:
+                raise NotFound(f"Kafka created {name}, but does not show it")
+            await self._link.sleep(0.005)
+        await self.ends(topic.partitions)
+        return topic
+
+    async def delete(self, topic: Topic) -> None:
+        await self._ask(
+            f"deleting {topic.name}",
+            lambda: self._admin.delete_topics([topic.name])[topic.name],
+            harmless=KafkaError.UNKNOWN_TOPIC_OR_PART,
+        )
+        deadline = time.monotonic() + _PROPAGATION_SECONDS
+        while await self.find(topic.name) == topic and time.monotonic() < deadline:
+            await self._link.sleep(0.005)
+
+    async def is_own(self, name: str) -> bool:
+        """Whether a proxy created the topic."""
+        resource = ConfigResource(ResourceType.TOPIC, name)
+        try:
+            config = await self._ask(
+                f"reading the settings of {name}",
+                lambda: self._admin.describe_configs([resource])[resource],
+            )
+        except (Forbidden, NotFound):
+            return False
+        key, value = SIGNATURE
+        return key in config and config[key].value == value
+
+    async def trim(self, partition: Partition, before: int) -> None:
+        position = TopicPartition(*partition, before)
+        await self._ask(
+            f"trimming {position.topic}",
+            lambda: _only(self._admin.delete_records([position])),
+        )
+
+    async def starts(self, partitions: Iterable[Partition]) -> list[int]:
+        found = await clock.gather(self._locate(each, OffsetSpec.earliest()) for each in partitions)
+        return [each.offset for each in found]
+
+    async def ends(self, partitions: Iterable[Partition]) -> list[int]:
+        found = await clock.gather(self._locate(each, OffsetSpec.latest()) for each in partitions)
+        return [each.offset for each in found]
+
+    async def recent(self, partition: Partition, milliseconds: int) -> int:
+        """The offset of the first record that is at most this much older than the newest."""
+        [end] = await self.ends([partition])
+        newest = await self._locate(partition, OffsetSpec.max_timestamp())
+        if newest.timestamp < 0:
+            return end
+        since = OffsetSpec.for_timestamp(newest.timestamp - milliseconds)
+        offset: int = (await self._locate(partition, since)).offset
+        return end if offset < 0 else offset
+
+    async def committed(self, partitions: Iterable[Partition] | None) -> dict[Partition, Commit]:
+        """The commits that exist for these partitions, or for any."""
+        wanted = None if partitions is None else [TopicPartition(*each) for each in partitions]
+        request = [ConsumerGroupTopicPartitions(self._group, wanted)]
+        found = await self._ask_group(
+            "reading", lambda: _only(self._admin.list_consumer_group_offsets(request))
+        )
+        return {
+            (each.topic, each.partition): Commit(each.offset, each.metadata or "")
+            for each in found
+            if each.offset >= 0
+        }
+
+    async def commit(self, commits: Mapping[Partition, Commit]) -> None:
+        if commits:
+            positions = [TopicPartition(*where, *commit) for where, commit in commits.items()]
+            request = [ConsumerGroupTopicPartitions(self._group, positions)]
+            await self._ask_group(
+                "committing", lambda: _only(self._admin.alter_consumer_group_offsets(request))
+            )
+
+    async def _locate(self, partition: Partition, spec: Any) -> Any:
+        position = TopicPartition(*partition)
+        return await self._ask(
+            f"finding an offset in {position.topic}",
+            lambda: _only(self._admin.list_offsets({position: spec})),
+        )
+
+    async def _ask_group(self, doing: str, request: Callable[[], Future[Any]]) -> Any:
+        def check(answer: Any) -> None:
+            for each in answer.topic_partitions:
+                # A topic that has just been deleted has no offsets to keep.
+                if each.error and each.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    raise KafkaException(each.error)
+
+        answer = await self._ask(f"{doing} the offsets of group {self._group}", request, check)
+        return answer.topic_partitions
+
+    async def _ask(
+        self,
+        doing: str,
+        request: Callable[[], Future[Any]],
+        check: Callable[[Any], None] = lambda answer: None,
+        harmless: int | None = None,
+    ) -> Any:
+        """Make a request, and again for as long as leaders are on the move."""
+        deadline = time.monotonic() + REQUEST_SECONDS
+        pause = 0.002
+        while True:
+            self._link.check()
+            try:
+                answer = await self._link.result(request())
+                check(answer)
+                return answer
+            except KafkaException as exception:
+                error = cause(exception)
+            if error.code() == harmless:
+                return None
+            if error.code() not in _PASSING or time.monotonic() > deadline:
+                raise translate(error, doing)
+            await self._link.sleep(pause)
+            pause = min(pause * 1.5, 0.25)
+
+
+def _only(futures: Mapping[Any, Future[Any]]) -> Future[Any]:
+    [future] = futures.values()
+    return future
+
+
+def _topic(description: Any) -> Topic:
+    # Java's spelling of the id, which is also safe in a URL.
+    topic_id = str(description.topic_id).replace("+", "-").replace("/", "_")
+    return Topic(description.name, topic_id, len(description.partitions))
