@@ -6,8 +6,9 @@ from .fetch import Unavailable
 from .kafka import Kafka
 from .postgresql import PostgreSQL
 from .rabbitmq import RabbitMQ
+from .zeromq import ZeroMQ
 
-KINDS = {kind.name: kind for kind in (RabbitMQ, ActiveMQ, Artemis, Kafka, PostgreSQL)}
+KINDS = {kind.name: kind for kind in (RabbitMQ, ActiveMQ, Artemis, Kafka, ZeroMQ, PostgreSQL)}
 
 __all__ = [
     "KINDS",
@@ -18,4 +19,5 @@ __all__ = [
     "PostgreSQL",
     "RabbitMQ",
     "Unavailable",
+    "ZeroMQ",
 ]

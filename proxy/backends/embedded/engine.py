@@ -179,7 +179,9 @@ class Engine(Backend):
         min_free_bytes: int,
         disk_limit: Callable[[], int | None],
     ) -> None:
-        self._new_journal = lambda: Journal(Database(path, min_free_bytes), disk_limit)
+        self._path = path
+        self._min_free_bytes = min_free_bytes
+        self._disk_limit = disk_limit
         self._memory_bytes = memory_bytes
         self._opened: _Broker | None = None
         self._changing = DeferredLock()
@@ -193,7 +195,7 @@ class Engine(Backend):
     async def connect(self, lost: Callable[[ProxyError], None]) -> None:
         async with self._changing:
             if self._opened is None:
-                journal = self._new_journal()
+                journal = Journal(Database(self._path, self._min_free_bytes), self._disk_limit)
                 try:
                     saved = await journal.open()
                 except Exception:
@@ -233,7 +235,7 @@ class Engine(Backend):
 
     async def find_queue(self, name: str) -> QueueInfo | None:
         queue = self._broker.queues.get(name)
-        return queue and QueueInfo(queue.depth, len(queue.feeds))
+        return QueueInfo(queue.depth, len(queue.feeds)) if queue else None
 
     async def delete_queue(self, name: str) -> None:
         broker = self._broker

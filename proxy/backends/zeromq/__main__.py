@@ -1,0 +1,3 @@
+from proxy.backends.zeromq.command import hub_command
+
+hub_command()
