@@ -12,6 +12,7 @@ from proxy.core.topology import Model
 
 SocketOptions: TypeAlias = dict[int, int | bytes]
 
+DOMAIN = "hub"
 _KEY_BYTES = 32
 
 
@@ -31,7 +32,7 @@ class ClientOptions(Model):
 
 
 def server_options(key_file: Path) -> SocketOptions:
-    return {zmq.CURVE_SERVER: 1, zmq.ZAP_DOMAIN: b"hub", **_key_pair(key_file)}
+    return {zmq.CURVE_SERVER: 1, zmq.ZAP_DOMAIN: DOMAIN.encode(), **_key_pair(key_file)}
 
 
 def _key_pair(file: Path) -> SocketOptions:

@@ -13,7 +13,7 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from proxy.backends.embedded.engine import Engine
-from proxy.backends.zeromq.curve import SocketOptions, server_options
+from proxy.backends.zeromq.curve import DOMAIN, SocketOptions, server_options
 from proxy.backends.zeromq.link import Link
 from proxy.backends.zeromq.protocol import MAX_FRAME_BYTES, VERSION, Command, decode, encode
 from proxy.backends.zeromq.session import Session
@@ -41,7 +41,7 @@ class Listeners:
         if client_keys:
             self._authenticator = ThreadAuthenticator(self._context)
             self._authenticator.start()
-            self._authenticator.configure_curve(location=client_keys)
+            self._authenticator.configure_curve(DOMAIN, client_keys)
 
     def bind(
         self,
