@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.support.proxy import BACKENDS, SHARED_TENANTS, Hub, Proxy, tenant
+from tests.support.proxy import BACKENDS, SHARED_TENANTS, Proxy, tenant
 
 
 @pytest.fixture(params=BACKENDS)
@@ -15,19 +15,9 @@ def backend(request):
 
 
 @pytest.fixture(scope="session")
-def backend_url(brokers, tmp_path_factory):
+def backend_url(brokers):
     """`backend_url("kafka")` is the URL of a shared broker, which is started if need be."""
-    with ExitStack() as started:
-
-        @functools.cache
-        def url(name):
-            if name == "embedded":
-                return "embedded:"
-            if name == "zeromq":
-                return started.enter_context(Hub(tmp_path_factory.mktemp("hub"))).url
-            return brokers.get(name).url
-
-        yield url
+    return lambda name: "embedded:" if name == "embedded" else brokers.get(name).url
 
 
 @pytest.fixture(scope="session")

@@ -47,24 +47,33 @@ def wait_until(condition, timeout=PATIENCE):
     return value
 
 
-class Program:
-    """An `mqproxy` command that serves on some ports until it is stopped."""
+class Proxy:
+    """Each of `listeners` is a protocol's name, or a listener's settings.
 
-    def __init__(self, arguments, folder, ports, env=None):
+    Those may add a `name` for `ports`, and `{port}` in their endpoint is filled in.
+    """
+
+    def __init__(self, config, folder, listeners=("stomp",), env=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.ports = ports
-        self.env = os.environ | (env or {})
+        self.admin_token = secrets.token_hex(16)
+        self.env = os.environ | {"MQPROXY_ADMIN_TOKEN": self.admin_token} | (env or {})
         self.process = None
-        self._arguments = arguments
+        self.ports = {}
+        self.config = {"data_dir": "data"} | copy.deepcopy(config)
+        self.config["listeners"] = list(map(self._listener, config.get("listeners", listeners)))
+        self.config_file = self.folder / "mqproxy.toml"
+        self.write_config()
         self._log_file = self.folder / "output.log"
         self._log_file.touch()
         self._checked = 0
+        self._clients = []
 
     def __enter__(self):
         return self.start()
 
     def __exit__(self, *_):
+        self.close_clients()
         self.kill()
         self.check_log()
 
@@ -83,7 +92,7 @@ class Program:
     def start(self):
         with self._log_file.open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "proxy", *map(str, self._arguments)],
+                [sys.executable, "-m", "proxy", "run", "--config", self.config_file],
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -128,40 +137,6 @@ class Program:
         if fault := _FAULT.search(fresh):
             excerpt = fresh[max(fault.start() - 300, 0) :][:6000]
             raise AssertionError(f"a fault was logged:\n{excerpt}")
-
-
-class Hub(Program):
-    """The broker behind `zeromq://` backends."""
-
-    def __init__(self, folder):
-        port = free_port()
-        self.url = f"zeromq://127.0.0.1:{port}"
-        arguments = ["zmq-hub", "--bind", f"tcp://127.0.0.1:{port}", "--data-dir", folder / "data"]
-        super().__init__(arguments, folder, {"zeromq": port})
-
-
-class Proxy(Program):
-    """Each of `listeners` is a protocol's name, or a listener's settings.
-
-    Those may add a `name` for `ports`, and `{port}` in their endpoint is filled in.
-    """
-
-    def __init__(self, config, folder, listeners=("stomp",), env=None):
-        self.config = copy.deepcopy(config)
-        self.config_file = Path(folder) / "mqproxy.toml"
-        self.admin_token = secrets.token_hex(16)
-        env = {"MQPROXY_ADMIN_TOKEN": self.admin_token} | (env or {})
-        super().__init__(["run", "--config", self.config_file], folder, {}, env)
-        self.config.setdefault("data_dir", "data")
-        self.config["listeners"] = list(
-            map(self._listener, self.config.get("listeners", listeners))
-        )
-        self._clients = []
-        self.write_config()
-
-    def __exit__(self, *_):
-        self.close_clients()
-        super().__exit__()
 
     def _listener(self, given):
         settings = {"protocol": given} if isinstance(given, str) else dict(given)
