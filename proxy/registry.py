@@ -40,10 +40,10 @@ def trial_backend(name: str, backend: BackendConfig, config: Config, data_dir: P
 
 class Registry:
     def __init__(self, config: Config, store: Store, workers: int = 1) -> None:
+        self.workers = workers
         self.store = store
         self.catalog = Catalog(config)
         self.tenants: dict[str, Tenant] = {}
-        self._workers = workers
         self._applied = self.catalog
         self._lock = DeferredLock()
         self._stopped = False
@@ -53,7 +53,7 @@ class Registry:
         stop_collecting = self.store.watch("", early.append)
         stored = await self.store.load("")
         stop_collecting()
-        self._unwatch = self.store.watch("", self._heard)
+        self.store.watch("", self._heard)
         self.catalog = self._applied = self.catalog.changed(stored + early)
         self._check(self.catalog, every_backend=True)
         self.store.answer(_LEASE, self._answer)
@@ -71,7 +71,15 @@ class Registry:
         return self.tenants[name]
 
     def backends_in_use(self) -> dict[str, set[str]]:
-        return {name: {tenant.backend_name} for name, tenant in self.tenants.items()}
+        return {name: set(tenant.placement.links) for name, tenant in self.tenants.items()}
+
+    def check_target(self, tenant: str, backend: str) -> None:
+        """Raise unless the tenant could switch to the backend."""
+        if backend not in self.catalog.backends:
+            raise NotFound(f"there is no backend {backend!r}")
+        in_use = self.backends_in_use()
+        self._check_move(self.catalog, in_use[tenant], backend)
+        self.catalog.check(in_use | {tenant: in_use[tenant] | {backend}})
 
     def check_config(self, config: Config) -> None:
         """Raise if `reconfigure` could not take this."""
@@ -123,7 +131,7 @@ class Registry:
         return create_backend(context)
 
     def _check_workers(self, name: str, backend: BackendConfig) -> None:
-        if self._workers > 1 and backend.scheme == "embedded":
+        if self.workers > 1 and backend.scheme == "embedded":
             raise Invalid(f"{key_path('backends', name)}: embedded is for one worker only")
 
     def _check(self, new: Catalog, every_backend: bool = False) -> None:
@@ -143,10 +151,18 @@ class Registry:
                         f"{key_path('backends', used)}: the tenant {name} has messages there;"
                         " add the other broker under a new name, switch to it, and finish that"
                     )
-        for settings in new.tenants.values():
-            if settings.backend in new.backends:
-                self._check_workers(settings.backend, new.backends[settings.backend])
         new.check(in_use)
+        for name, settings in new.tenants.items():
+            if name not in in_use or settings.backend != self.tenants[name].settings.backend:
+                self._check_move(new, in_use.get(name, set()), settings.backend)
+
+    def _check_move(self, catalog: Catalog, sources: set[str], target: str) -> None:
+        self._check_workers(target, catalog.backends[target])
+        for source in sources - {target}:
+            if brokers_of(catalog.backends[source]) & brokers_of(catalog.backends[target]):
+                raise Conflict(
+                    f"{source} and {target} are the same broker: there is nothing to move"
+                )
 
     async def _take_lease(self) -> None:
         while not await self.store.acquire(_LEASE):

@@ -1,1 +1,1 @@
-pytest_plugins = ["tests.brokers.fixtures", "tests.support.fixtures"]
+pytest_plugins = ["tests.brokers.fixtures", "tests.support.control_store", "tests.support.fixtures"]

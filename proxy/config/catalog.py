@@ -50,6 +50,10 @@ class Catalog:
         for name in self.added_users.keys() & self.tenants.keys():
             users = self.added_users[name] | self.tenants[name].users
             self.tenants[name] = self.tenants[name].model_copy(update={"users": users})
+        if all(each.place.is_loopback for each in config.listeners if each.protocol != "admin"):
+            for name, given in config.tenants.items():
+                if not self.tenants[name].users and "anonymous" not in given.model_fields_set:
+                    self.tenants[name] = given.model_copy(update={"anonymous": True})
 
     def _of_kind(self, wanted: str) -> list[tuple[str, Json]]:
         return [(name, value) for (kind, name), value in self.records.items() if kind == wanted]

@@ -1,6 +1,7 @@
 """The shape of the configuration file. What is left out has its default here."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,6 +19,7 @@ from pydantic import (
 from proxy.config.endpoint import Endpoint, parse_endpoint
 from proxy.core.errors import Invalid
 from proxy.core.passwords import check_hash
+from proxy.core.permissions import compile_pattern
 from proxy.core.settings import DialectName, Limits, TenantSettings, UserSettings
 from proxy.core.topology import Model
 
@@ -52,15 +54,20 @@ def _fetch_secret(value: Any, info: ValidationInfo) -> Any:
     return secret
 
 
-def _check_hash(text: str) -> str:
-    try:
-        return check_hash(text)
-    except Invalid as error:
-        raise ValueError(str(error)) from None
+def _checked_by(check: Callable[[str], object]) -> AfterValidator:
+    def validate(text: str) -> str:
+        try:
+            check(text)
+        except Invalid as error:
+            raise ValueError(str(error)) from None
+        return text
+
+    return AfterValidator(validate)
 
 
 Secret = Annotated[str, BeforeValidator(_fetch_secret)]
-PasswordHash = Annotated[Secret, AfterValidator(_check_hash)]
+PasswordHash = Annotated[Secret, _checked_by(check_hash)]
+Permission = Annotated[str, _checked_by(compile_pattern)]
 FilePath = Annotated[Path, AfterValidator(_beside_file)]
 Label = Annotated[str, Field(pattern=r"^\w[\w.-]*$", max_length=60)]
 """The name of a tenant or a backend."""
@@ -119,6 +126,8 @@ class BackendConfig(Model):
 class UserConfig(UserSettings):
     password: Secret | None = Field(None, repr=False)
     password_hash: PasswordHash | None = Field(None, repr=False)
+    read: list[Permission] | None = None
+    write: list[Permission] | None = None
 
     @model_validator(mode="after")
     def _has_one_password(self) -> Self:

@@ -74,14 +74,7 @@ class Listener:
 
     async def start(self, registry: Registry, throttle: LoginThrottle) -> None:
         config, limits = self.config, registry.catalog.config.limits
-        entrance = Entrance(
-            registry.tenants,
-            limits,
-            throttle,
-            config.tenant,
-            config.dialect,
-            config.place.is_loopback,
-        )
+        entrance = Entrance(registry.tenants, limits, throttle, config.tenant, config.dialect)
         factory = FRONT_ENDS[config.protocol](entrance, registry)
         if self._certificate:
             factory = TLSMemoryBIOFactory(self._certificate, False, factory)

@@ -29,7 +29,8 @@ class ProxyService(Service):
 
     async def _start(self) -> None:
         try:
-            return await self._server.start()
+            await self._server.start()
+            return
         except ProxyError as error:
             print(f"Error: {error}", file=sys.stderr, flush=True)
         except Exception:
