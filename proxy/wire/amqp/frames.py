@@ -28,7 +28,7 @@ _CONTENT_HEADER_BYTES = 12
 _PUBLISH, _DELIVER, _ACK = (
     m.INDEX for m in (spec.Basic.Publish, spec.Basic.Deliver, spec.Basic.Ack)
 )
-_BINARY_FIELDS = ("response", "challenge")
+_BINARY_FIELDS = ("response", "challenge", "mechanisms", "locales", "channel_id")
 _new = tuple.__new__  # a third of the time that calling a NamedTuple takes
 
 

@@ -1,0 +1,180 @@
+"""A queue's feed: a channel of its own, with one consumer."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from proxy.backends.rabbitmq.connection import Channel
+from proxy.backends.rabbitmq.inflow import Inflow
+from proxy.backends.rabbitmq.messages import Translator
+from proxy.core.backend import Delivery, Feed, QueueReader
+from proxy.core.clock import cancel, later, soon, spawn
+from proxy.core.errors import ProxyError, Unavailable
+from proxy.wire.amqp import ack_frame, spec
+
+_ACK_DELAY_SECONDS = 0.005
+
+
+class QueueFeed(Inflow, Feed):
+    """`before_return` is shown the deliveries that closing is about to give back."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        queue: str,
+        translator: Translator,
+        reader: QueueReader,
+        before_return: Callable[["QueueFeed", list[Delivery]], Awaitable[None]],
+    ) -> None:
+        super().__init__(channel, queue)
+        self._translator = translator
+        self._reader = reader
+        self._before_return = before_return
+        self._window = 0
+        self._prefetch = 0
+        self._consumers = 0  # how many there have been; the number is the tag of the present one
+        self._changing = True
+        self._closing = False
+        self._out: dict[int, Delivery] = {}
+        self._settled: list[int] = []  # tags that the broker has not been told of
+        self._lowest_unsettled = 1
+        self._handed_over = 0
+        self._ack_timer: Any = None
+
+    async def open(self, window: int) -> None:
+        self._window = window
+        try:
+            await self._consume()
+        except BaseException:
+            self._channel.close()
+            raise
+        self._changing = False
+        self._channel.on_end = self._ended
+
+    def set_window(self, count: int) -> None:
+        self._window = count
+        soon(self._hand_over)
+        if not self._changing and self._prefetch_is_off():
+            self._changing = True
+            spawn(self._change_prefetch())
+
+    def settle(self, deliveries: list[Delivery]) -> None:
+        tags = [delivery.tag for delivery in deliveries]
+        self._settled += [tag for tag in tags if self._out.pop(tag, None)]
+        if self._arrived:
+            soon(self._hand_over)
+        # Each ack costs the broker as much as a message does, so they wait while credit lasts.
+        settled = len(self._settled)
+        if 4 * settled >= self._prefetch or 2 * len(self._out) >= self._prefetch:
+            soon(self._send_acks)
+        elif self._ack_timer is None:
+            self._ack_timer = later(_ACK_DELAY_SECONDS, self._send_acks)
+
+    def reject(self, deliveries: list[Delivery]) -> None:
+        for delivery in deliveries:
+            if self._out.pop(delivery.tag, None):
+                self._send(spec.Basic.Reject(delivery.tag, requeue=False))
+        soon(self._hand_over)
+
+    async def catch_up(self) -> None:
+        if self._closing:
+            raise Unavailable("the feed is closed")
+        self._send_acks()
+        await super().catch_up()
+
+    async def close(self) -> None:
+        if self._closing:
+            return
+        self._closing = True
+        self._channel.on_end = lambda error: None
+        with suppress(ProxyError):
+            # Once that is answered, nothing more is on its way.
+            await self._channel.call(spec.Basic.Cancel(str(self._consumers)))
+            self._take(len(self._arrived))
+            await self._before_return(self, list(self._out.values()))
+            self._send_acks()
+            if self._out:
+                # From RabbitMQ 4.3 this, unlike closing, does not count against a delivery limit.
+                self._send(spec.Basic.Nack(max(self._out), multiple=True, requeue=True))
+        self._out.clear()
+        await self._channel.close()
+
+    def _is_full(self) -> bool:
+        return len(self._out) >= self._window
+
+    def _hand_over(self) -> None:
+        count = min(len(self._arrived), self._window - len(self._out))
+        if count > 0 and not self._closing and self._channel.error is None:
+            self._reader.received(self._take(count))
+
+    def _take(self, count: int) -> list[Delivery]:
+        translate, next_arrival, out = self._translator.message, self._arrived.popleft, self._out
+        deliveries = []
+        for tag in range(self._handed_over + 1, self._handed_over + count + 1):
+            message, attempts = translate(*next_arrival())
+            out[tag] = delivery = Delivery(message, self, tag, attempts)
+            deliveries.append(delivery)
+        self._handed_over += count
+        return deliveries
+
+    def _send_acks(self) -> None:
+        cancel(self._ack_timer)
+        self._ack_timer = None
+        tags, self._settled = self._settled, []
+        if not tags or self._channel.error:
+            return
+        lowest = self._lowest_unsettled if self._out else self._handed_over + 1
+        while lowest <= self._handed_over and lowest not in self._out:
+            lowest += 1
+        self._lowest_unsettled = lowest
+        number = self._channel.number
+        frames = [ack_frame(number, tag, False) for tag in tags if tag > lowest]
+        if len(frames) < len(tags):
+            frames.append(ack_frame(number, max(tag for tag in tags if tag < lowest), True))
+        self._channel.connection.write(b"".join(frames))
+
+    def _send(self, method: Any) -> None:
+        if self._channel.error is None:
+            self._channel.connection.send(self._channel.number, method)
+
+    def _prefetch_is_off(self) -> bool:
+        return not self._closing and not self._prefetch // 4 < self._window <= self._prefetch
+
+    async def _change_prefetch(self) -> None:
+        with suppress(ProxyError):
+            while self._prefetch_is_off():
+                await self._consume()
+        self._changing = False
+
+    async def _consume(self) -> None:
+        """A consumer's prefetch is fixed, so a new one takes over from the last.
+
+        It starts first, or an auto-delete queue would go. What the old one has out stays valid.
+        """
+        channel, old = self._channel, self._consumers
+        self._consumers += 1
+        self._prefetch = self._window
+        channel.ask(spec.Basic.Qos(prefetch_count=self._prefetch))
+        started = channel.call(spec.Basic.Consume(0, self._queue, str(self._consumers)))
+        if old:
+            channel.ask(spec.Basic.Cancel(str(old)))
+        await started
+
+    def _cancelled(self) -> None:
+        # If the queue is gone, the broker now closes the channel and says so.
+        if self._channel.error is None:
+            asked = self._channel.call(spec.Queue.Declare(0, self._queue, passive=True))
+            asked.addCallbacks(lambda _: self._give_up(), lambda _: None)
+
+    def _give_up(self) -> None:
+        if not self._closing:
+            self._send_acks()
+            self._channel.close()
+            self._ended(Unavailable("RabbitMQ cancelled the consumer"))
+
+    def _ended(self, error: ProxyError) -> None:
+        self._closing = True
+        self._arrived.clear()
+        self._out.clear()
+        if self._channel.connection.error is None:
+            self._reader.ended(error)

@@ -1,0 +1,267 @@
+"""Publishing with confirms.
+
+RabbitMQ refuses a message by closing its channel, and what else was under way there is then in
+doubt. So whatever could be refused goes on a lane, a channel, apart: each exchange that can be
+deleted has one, and a body larger than any that the broker has taken so far goes alone. Order
+holds across lanes because one is used only after the broker has routed all from the last.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from twisted.internet.defer import Deferred
+
+from proxy.backends.rabbitmq.connection import Channel, Connection
+from proxy.backends.rabbitmq.messages import Translator, id_in
+from proxy.backends.rabbitmq.names import Names
+from proxy.core.address import NATIVE, TOPIC, Address
+from proxy.core.backend import Bounce, Parcel
+from proxy.core.errors import Invalid, ProxyError, QueueFull
+from proxy.core.message import Message
+from proxy.wire import amqp
+from proxy.wire.amqp import Ack, AmqpError, spec
+
+_MAX_IDLE_LANES = 64
+_SURELY_ACCEPTED_BYTES = 64 * 1024
+_SHARED, _TRIAL = "", "\n"  # no exchange is named so
+_STOMP_QUEUE = re.compile("^/(?:queue|amq/queue|reply-queue)/")
+
+
+class _Route(NamedTuple):
+    address: Address
+    exchange: str
+    key: str
+    lane: str
+    mandatory: bool
+    implied: Address | None
+
+
+class _Batch:
+    __slots__ = ("bounces", "done", "left")
+
+    def __init__(self) -> None:
+        self.bounces: list[Bounce] = []
+        self.done: Deferred[list[Bounce]] = Deferred()
+        self.left = 0
+
+
+class _Run:
+    """Messages of one batch that follow each other on one route."""
+
+    __slots__ = ("batch", "first", "messages", "properties", "route")
+
+    def __init__(
+        self, batch: _Batch, route: _Route, messages: list[Message], properties: list[bytes]
+    ) -> None:
+        self.batch = batch
+        self.route = route
+        self.messages = messages
+        self.properties = properties
+        self.first = 0  # the first message's number on its lane
+
+    def bounce(self, number: int, error: ProxyError | None) -> None:
+        message = self.messages[number - self.first]
+        self.batch.bounces.append(Bounce(self.route.address, message, error))
+
+    def finish(self, count: int) -> None:
+        batch = self.batch
+        batch.left -= count
+        if not batch.left and not batch.done.called:
+            batch.done.callback(batch.bounces)
+
+    def fail(self, error: ProxyError) -> None:
+        if not self.batch.done.called:
+            self.batch.done.errback(error)
+
+
+class _Lane:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.unconfirmed: dict[int, _Run] = {}
+        self._sent = 0
+        self._confirmed_up_to = 0
+        self._last_returned = 0
+        channel.on_event = self._on_event
+        channel.on_end = self._on_end
+        channel.ask(spec.Confirm.Select())
+
+    def send(self, run: _Run, out: amqp.Pieces) -> None:
+        number, frame_max, route = self.channel.number, self.channel.connection.frame_max, run.route
+        publish = amqp.publish_frame(number, route.exchange, route.key, route.mandatory)
+        for message, properties in zip(run.messages, run.properties, strict=True):
+            out.append(publish)
+            amqp.add_content(out, number, properties, message.body, frame_max)
+        run.first = self._sent + 1
+        self._sent += len(run.messages)
+        self.unconfirmed.update(dict.fromkeys(range(run.first, self._sent + 1), run))
+
+    def _on_event(self, method: Any, properties: bytes, body: bytes) -> None:
+        if isinstance(method, spec.Basic.Return):
+            self._returned(str(method.exchange), str(method.routing_key), id_in(properties))
+            return
+        last = first = method.delivery_tag
+        if method.multiple:
+            first, self._confirmed_up_to = self._confirmed_up_to + 1, last
+        elif last == self._confirmed_up_to + 1:
+            self._confirmed_up_to = last
+        numbers = range(first, last + 1)
+        if type(method) is not Ack:
+            self._bounce(
+                numbers, QueueFull("RabbitMQ refused the message: a queue is full or down")
+            )
+        self._finish(numbers)
+
+    def _returned(self, exchange: str, key: str, message_id: str) -> None:
+        """Returns carry no number, but they come in order, each before its confirm."""
+        for number in range(max(self._last_returned, self._confirmed_up_to) + 1, self._sent + 1):
+            run = self.unconfirmed.get(number)
+            if (
+                run
+                and run.messages[number - run.first].id == message_id
+                and (run.route.exchange, run.route.key) == (exchange, key)
+            ):
+                self._last_returned = number
+                run.bounce(number, None)
+                return
+
+    def _on_end(self, error: ProxyError) -> None:
+        if self.channel.connection.error:
+            for run in set(self.unconfirmed.values()):
+                run.fail(error)
+        else:
+            numbers = list(self.unconfirmed)
+            self._bounce([number for number in numbers if number > self._last_returned], error)
+            self._finish(numbers)
+
+    def _bounce(self, numbers: Sequence[int], error: ProxyError) -> None:
+        for number in numbers:
+            if run := self.unconfirmed.get(number):
+                run.bounce(number, error)
+
+    def _finish(self, numbers: Sequence[int]) -> None:
+        runs = [self.unconfirmed.pop(number, None) for number in numbers]
+        for run, same in groupby(runs):
+            if run:
+                run.finish(len(list(same)))
+
+
+class Publisher:
+    def __init__(self, connection: Connection, names: Names, translator: Translator) -> None:
+        self._connection = connection
+        self._names = names
+        self._translator = translator
+        self._route = lru_cache(4096)(self._find_route)
+        self._lanes: dict[str, _Lane] = {}
+        self._last_lane: _Lane | None = None
+        self._waiting: deque[_Run] = deque()
+        self._paused = False
+        self._accepted_bytes = _SURELY_ACCEPTED_BYTES
+
+    def publish(self, parcels: Sequence[Parcel], atomic: bool) -> Deferred[list[Bounce]]:
+        batch = _Batch()
+        runs = [run for parcel in parcels for run in self._prepare(batch, *parcel)]
+        if atomic and batch.bounces:
+            # RabbitMQ has no atomic commit, but what is known to fail need not half happen.
+            error = batch.bounces[0].error
+            batch.bounces = [Bounce(to, each, error) for to, some in parcels for each in some]
+            runs = []
+        batch.left = sum(len(run.messages) for run in runs)
+        if runs:
+            self._waiting += runs
+            self._pump()
+        else:
+            batch.done.callback(batch.bounces)
+        return batch.done
+
+    def _prepare(self, batch: _Batch, address: Address, messages: list[Message]) -> list[_Run]:
+        """Encode, and bounce what the broker would close the connection for."""
+        try:
+            route = self._route(address)
+        except AmqpError as problem:
+            batch.bounces += [Bounce(address, each, Invalid(str(problem))) for each in messages]
+            return []
+        encode, room = self._translator.properties, amqp.properties_room(self._connection.frame_max)
+        run = _Run(batch, route, [], [])
+        runs = [run]
+        accepted_bytes = self._accepted_bytes
+        for message in messages:
+            try:
+                properties = encode(message, route.implied)
+                if len(properties) > room:
+                    raise AmqpError(f"RabbitMQ takes no more than {room} bytes of headers")
+            except AmqpError as problem:
+                batch.bounces.append(Bounce(address, message, Invalid(str(problem))))
+                continue
+            if len(message.body) > accepted_bytes:
+                run = _Run(batch, route, [], [])
+                runs += (_Run(batch, route, [message], [properties]), run)
+            else:
+                run.messages.append(message)
+                run.properties.append(properties)
+        return [run for run in runs if run.messages]
+
+    def _find_route(self, address: Address) -> _Route:
+        if address.exchange != NATIVE:
+            exchange, key = self._names.route(address)
+        elif address.key.startswith("/topic/"):  # from a client of RabbitMQ's STOMP plugin
+            exchange, key = TOPIC, address.key.removeprefix("/topic/")
+        else:
+            exchange, key = "", _STOMP_QUEUE.sub("", address.key)
+        # Some releases return a direct reply although they have delivered it.
+        mandatory = bool(exchange) or not key.startswith("amq.rabbitmq.reply-to.")
+        amqp.publish_frame(0, exchange, key, mandatory)  # raises if the key is too long
+        lane = _SHARED if exchange == TOPIC else exchange
+        implied = self._translator.implied_destination(address, exchange, key)
+        return _Route(address, exchange, key, lane, mandatory, implied)
+
+    def _pump(self) -> None:
+        out: amqp.Pieces = []
+        while self._waiting and not self._paused:
+            run = self._waiting[0]
+            size = len(run.messages[0].body)
+            name = _TRIAL if size > self._accepted_bytes else run.route.lane
+            last = self._last_lane
+            if last and last.unconfirmed and last is not self._lanes.get(name):
+                self._pause(last, out, 0)
+                continue
+            self._waiting.popleft()
+            try:
+                lane = self._last_lane = self._lane(name)
+            except ProxyError as error:
+                run.fail(error)
+                continue
+            lane.send(run, out)
+            if name == _TRIAL:
+                self._pause(lane, out, size)
+        self._connection.write(b"".join(out))
+
+    def _pause(self, lane: _Lane, out: amqp.Pieces, size_on_trial: int) -> None:
+        """Send nothing more until the broker has routed or refused all on the lane."""
+
+        def resume(outcome: object) -> None:
+            if lane.channel.error is None:
+                self._accepted_bytes = max(self._accepted_bytes, size_on_trial)
+            self._paused = False
+            self._pump()
+
+        self._connection.write(b"".join(out))
+        out.clear()
+        self._last_lane = None
+        if lane.channel.error is None:
+            self._paused = True
+            lane.channel.round_trip().addBoth(resume)
+
+    def _lane(self, name: str) -> _Lane:
+        lane = self._lanes.get(name)
+        if lane is None or lane.channel.error:
+            if len(self._lanes) >= _MAX_IDLE_LANES:
+                for idle in [key for key, each in self._lanes.items() if not each.unconfirmed]:
+                    self._lanes.pop(idle).channel.close()
+            lane = self._lanes[name] = _Lane(self._connection.channel())
+        return lane
