@@ -6,12 +6,11 @@ import pytest
 from proxy.core.errors import ProxyError
 from tests.backends.driver import Driver
 
-BACKENDS = ["embedded", "rabbitmq", "activemq", "artemis", "kafka", "zeromq"]
 
-
-@pytest.fixture(params=BACKENDS)
-def backend_url(request, brokers):
-    return "embedded:" if request.param == "embedded" else brokers.get(request.param).url
+@pytest.fixture
+def url(backend, backend_url):
+    """Each backend's in turn."""
+    return backend_url(backend)
 
 
 @pytest.fixture

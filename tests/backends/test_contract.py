@@ -63,8 +63,8 @@ HEADERS = [
 
 
 @pytest.fixture
-def driver(make_driver, backend_url):
-    return make_driver(backend_url).connect()
+def driver(make_driver, url):
+    return make_driver(url).connect()
 
 
 @pytest.fixture
@@ -376,10 +376,10 @@ class TestTopics:
 
 class TestTenants:
     @pytest.mark.parametrize("ending", [".", "_"])
-    def test_tenants_see_nothing_of_each_other(self, make_driver, backend_url, driver, ending):
+    def test_tenants_see_nothing_of_each_other(self, make_driver, url, driver, ending):
         stem = driver.context.prefix[:-1]
         tenants = [
-            make_driver(backend_url, tenant=name, prefix=stem + name + ending).connect()
+            make_driver(url, tenant=name, prefix=stem + name + ending).connect()
             for name in ("a", "b")
         ]
         listeners = [[tenant.listen(pattern) for pattern in ("#", "*")] for tenant in tenants]
@@ -395,7 +395,7 @@ class TestTenants:
 
 
 class TestConnection:
-    def test_a_later_backend_finds_what_was_not_settled(self, make_driver, backend_url, driver):
+    def test_a_later_backend_finds_what_was_not_settled(self, make_driver, url, driver):
         jobs = driver.declare("jobs")
         driver.send(numbered(jobs, range(6)))
         reader = driver.consume("jobs")
@@ -406,15 +406,13 @@ class TestConnection:
             await driver.backend.close()
 
         in_reactor(settle_and_close)
-        later = make_driver(backend_url, prefix=driver.context.prefix).connect()
+        later = make_driver(url, prefix=driver.context.prefix).connect()
         later.declare("jobs")
         assert numbers(later.consume("jobs").take(3)) == [2, 3, 5]
         assert driver.losses.items == []
 
-    def test_calls_are_unavailable_before_connecting_and_after_closing(
-        self, make_driver, backend_url
-    ):
-        driver, jobs = make_driver(backend_url), queue_address("jobs")
+    def test_calls_are_unavailable_before_connecting_and_after_closing(self, make_driver, url):
+        driver, jobs = make_driver(url), queue_address("jobs")
         calls = [
             lambda: driver.publish((jobs, numbered(jobs, [1]))),
             lambda: driver.declare("jobs"),

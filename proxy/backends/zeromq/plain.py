@@ -80,7 +80,8 @@ class _Port:
                 if to.exchange != REPLY:
                     parcels.append((to, list(group)))
                 elif await self._space.engine.find_queue(self._space.queue(to.key)):
-                    parcels.append((queue_address(to.key), list(group)))
+                    queue = queue_address(to.key)
+                    parcels.append((queue, [each.changed(destination=queue) for each in group]))
             while any(each.error for each in await self._space.publish(parcels, atomic=True)):
                 await sleep(_RETRY_SECONDS)
         except Unavailable:  # The hub is stopping.
