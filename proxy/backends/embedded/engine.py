@@ -81,8 +81,8 @@ class _Broker:
             exchange, key = address
             if exchange == QUEUE and (key in self.queues or not is_temporary(key)):
                 arrivals.append(self._prepare(address, messages))
-            elif exchange == TOPIC and (listeners := self.topics.tree.match(key)):
-                posts.append(Post(listeners, messages.copy()))
+            elif exchange == TOPIC:
+                posts.append(Post(self.topics.tree.match(key), messages.copy()))
             else:
                 bounces += [Bounce(address, message) for message in messages]
         stores = any(arrival.packed for arrival in arrivals)
