@@ -96,6 +96,8 @@ class QueueReader(Protocol):
 class Feed(ABC):
     """A queue's messages. It lasts until closed, ended or disconnected; then calls do nothing."""
 
+    supply: Any = None  # the core's own note of whom the feed serves
+
     @abstractmethod
     def set_window(self, count: int) -> None:
         """Keep delivering while fewer than `count` (1 to 65,535) deliveries are unsettled.

@@ -104,6 +104,13 @@ async def within(seconds: float, work: Awaitable[T], what: str) -> T:
         raise Unavailable(f"{what}: no answer within {seconds:g} s") from None
 
 
+def shielded(work: Awaitable[T]) -> Deferred[T]:
+    """Cancelling the result leaves the work to run on."""
+    result: Deferred[T] = Deferred()
+    deferred(work).addBoth(lambda outcome: None if result.called else result.callback(outcome))
+    return result
+
+
 class Signal:
     """Lets any number of coroutines wait for the next time that something happens."""
 

@@ -88,6 +88,12 @@ class Message:
         return not self.id.startswith(_ID_PREFIX)
 
 
+def approximate_size(messages: list[Message]) -> int:
+    """Bytes of memory, taking the last message's headers as typical."""
+    overhead = 400 + len(str(messages[-1].headers))
+    return sum([len(message.body) for message in messages]) + overhead * len(messages)
+
+
 def plain(value: Value) -> Any:
     """The value without its wire type, fit for comparing and for JSON."""
     if isinstance(value, Typed):

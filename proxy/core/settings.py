@@ -52,8 +52,8 @@ class Redelivery(Model):
 
 
 class UserSettings(Model):
-    password: Annotated[str, Field(repr=False)] | None = None
-    password_hash: Annotated[str, Field(repr=False)] | None = None
+    password: str | None = Field(default=None, repr=False)
+    password_hash: str | None = Field(default=None, repr=False)
     """From `proxy.core.passwords`. With neither, only a client certificate logs the user in."""
     read: list[str] | None = None
     write: list[str] | None = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -54,6 +56,12 @@ class QueueSpec(Model):
             raise Invalid("x-dead-letter-routing-key needs x-dead-letter-exchange")
         return spec
 
+    @property
+    def needs_sweeping(self) -> bool:
+        """Whether its arguments act on messages even when nobody is consuming."""
+        limits = (self.message_ttl, self.max_length, self.max_length_bytes)
+        return limits != (None, None, None) or self.dead_letter_exchange is not None
+
     def arguments(self) -> dict[str, Any]:
         values = {name: getattr(self, field) for name, field in QUEUE_ARGUMENTS.items()}
         return {name: value for name, value in values.items() if value is not None}
@@ -96,3 +104,9 @@ class Binding(Model):
     arguments: dict[str, Any] = {}
     """For a headers exchange: the headers to match, and `x-match`. Plain JSON values."""
     to_exchange: bool = False
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(json.dumps(self.model_dump(), sort_keys=True).encode()).hexdigest()[
+            :32
+        ]

@@ -13,6 +13,7 @@ _HANDSHAKE = frozenset({"CONNECT", "STOMP", "CONNECTED"})
 _BLANK_LINES = re.compile(rb"[\r\n]*")
 _HEAD_END = re.compile(rb"\r?\n\r?\n")
 _ESCAPE = re.compile(r"\\.?", re.DOTALL)
+_SPECIAL = re.compile(r"[\\\n\r:\0]")
 _UNESCAPED = {"\\\\": "\\", "\\n": "\n", "\\r": "\r", "\\c": ":"}
 # No version can carry a NUL in a header, nor 1.0 a line end: neither may be left to end the frame.
 _ESCAPES = {
@@ -47,6 +48,10 @@ class Parser:
     @property
     def buffered(self) -> int:
         return self._size
+
+    def allow(self, frame_bytes: int) -> None:
+        """Change the limit on a frame's size."""
+        self._limits = (frame_bytes, *self._limits[1:])
 
     def feed(self, data: bytes) -> None:
         self._chunks.append(data)
@@ -152,7 +157,8 @@ def _unescape_all(headers: dict[str, str]) -> dict[str, str]:
 
 
 def escape(text: str, version: str) -> str:
-    return text.translate(_ESCAPES[version])
+    # Translating is slow, and seldom needed.
+    return text.translate(_ESCAPES[version]) if _SPECIAL.search(text) else text
 
 
 def header_lines(headers: Mapping[str, str], version: str) -> str:

@@ -1,0 +1,374 @@
+"""A tenant's queues, exchanges and bindings: in the control store, and on its backends."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from proxy.core.address import QUEUE, RESERVED_PREFIX, is_temporary
+from proxy.core.backend import Backend, Exchanges, QueueInfo
+from proxy.core.clock import gather
+from proxy.core.errors import Conflict, Invalid, NotFound, OverLimit, ProxyError, Unavailable
+from proxy.core.link import Link
+from proxy.core.locks import Locks
+from proxy.core.replies import SIGNED_PREFIX
+from proxy.core.routing import Router
+from proxy.core.store import Change
+from proxy.core.target import Target
+from proxy.core.topology import (
+    BUILT_IN_EXCHANGES,
+    PLAIN_QUEUE,
+    QUEUE_FLAGS,
+    Binding,
+    ExchangeSpec,
+    QueueSpec,
+    argument_name,
+)
+
+if TYPE_CHECKING:
+    from proxy.core.tenant import Tenant
+
+log = logging.getLogger(__name__)
+
+_TEMPORARY_EXPIRES_MS = 30 * 60 * 1000
+_AT_ONCE = 32
+
+
+class KnownQueue(NamedTuple):
+    spec: QueueSpec | None
+    """None for one that was found on the broker, made by somebody else."""
+    owner: str | None = None
+    """The proxy that an exclusive queue dies with."""
+
+
+class Catalog:
+    def __init__(self, tenant: Tenant) -> None:
+        self.queues: dict[str, KnownQueue] = {}
+        self.temporary: dict[str, QueueSpec] = {}  # this proxy's own, which are not recorded
+        self.exchanges: dict[str, ExchangeSpec] = dict(BUILT_IN_EXCHANGES)
+        self.foreign_exchanges: set[str] = set()  # used on a broker that routes, but not ours
+        self.bindings: dict[str, Binding] = {}
+        self.binding_owners: dict[str, str] = {}  # the proxy of a temporary queue's binding
+        self.router = Router(self.exchanges)
+        self.state = object()  # replaced whenever something that a target relies on may be gone
+        self.watchers: dict[Callable[[str], None], None] = {}  # told of each new queue
+        self._bound_to: dict[tuple[str, bool], dict[str, None]] = {}
+        self._tenant = tenant
+        self._locks = Locks()
+
+    def spec(self, queue: str) -> QueueSpec:
+        known = self.queues.get(queue)
+        return (known.spec if known else self.temporary.get(queue)) or PLAIN_QUEUE
+
+    def invalidate(self) -> None:
+        self.state = object()
+
+    # Records
+
+    def apply(self, change: Change) -> None:
+        """Take in a record: one of ours, another proxy's, or one loaded at the start."""
+        kind, name, value = change
+        if kind == "queue" and value is None:
+            self._forget_queue(name)
+        elif kind == "queue":
+            spec = value["spec"] and QueueSpec.model_validate(value["spec"])
+            is_new = name not in self.queues
+            self.queues[name] = KnownQueue(spec, value["owner"])
+            for watcher in list(self.watchers) if is_new else ():
+                watcher(name)
+        elif kind == "exchange":
+            self.exchanges.pop(name, None)
+            self.foreign_exchanges.discard(name)
+            if value is None:
+                self.invalidate()
+            elif value["spec"] is None:
+                self.foreign_exchanges.add(name)
+            else:
+                self.exchanges[name] = ExchangeSpec.model_validate(value["spec"])
+        elif kind == "binding":
+            self._apply_binding(name, value and Binding.model_validate(value["binding"]))
+            if value and value["owner"]:
+                self.binding_owners[name] = value["owner"]
+
+    def _apply_binding(self, binding_id: str, binding: Binding | None) -> None:
+        if (old := self.bindings.pop(binding_id, None)) is not None:
+            self.router.remove(binding_id, old)
+            self.binding_owners.pop(binding_id, None)
+            end = (old.destination, old.to_exchange)
+            del self._bound_to[end][binding_id]
+            if not self._bound_to[end]:
+                del self._bound_to[end]
+        if binding is not None:
+            self.bindings[binding_id] = binding
+            self.router.add(binding_id, binding)
+            self._bound_to.setdefault((binding.destination, binding.to_exchange), {})[
+                binding_id
+            ] = None
+
+    def _forget_queue(self, name: str) -> None:
+        if self.temporary.pop(name, None) is None:
+            self.queues.pop(name, None)
+            self.invalidate()
+        for link in self._tenant.placement.links.values():
+            link.present.discard(name)
+            link.attempts.pop(name, None)
+        self._tenant.queue_gone(name)
+
+    async def _record(self, *changes: Change) -> None:
+        if changes:
+            await self._tenant.store.write(self._tenant.name, changes)
+            for change in changes:
+                self.apply(change)
+
+    def bindings_to(self, name: str, exchange: bool = False) -> list[Binding]:
+        return [self.bindings[each] for each in self._bound_to.get((name, exchange), ())]
+
+    def _check_quota(self) -> None:
+        quota = self._tenant.settings.quotas.destinations
+        used = (
+            len(self.queues) + len(self.temporary) + len(self.exchanges) - len(BUILT_IN_EXCHANGES)
+        )
+        if quota is not None and used >= quota:
+            raise OverLimit(f"the tenant's quota of {quota} destinations is used up")
+
+    # Targets
+
+    async def prepare(self, target: Target) -> None:
+        """Make sure of what a send needs, so that later sends can go straight out."""
+        state, (exchange, key) = self.state, target.address
+        if exchange != QUEUE:
+            await self.require_exchange(exchange, for_sending=True)
+        elif is_temporary(key) or key.startswith(SIGNED_PREFIX):
+            pass
+        elif target.declare is not None:
+            await self.declare_queue(key, target.declare)
+            if target.binding is not None:
+                await self.bind(target.binding)
+        else:
+            target.missing = not await self.has_queue(key)
+        target.checked = None if target.missing else state
+
+    # Queues
+
+    async def declare_queue(self, name: str, spec: QueueSpec, strict: bool = False) -> None:
+        """Unless `strict`, only the arguments that `spec` gives must agree with the queue's."""
+        links = self._tenant.placement.declaring
+        async with self._locks.hold(name):
+            known = self.queues.get(name)
+            if known and known.spec and (conflict := _conflict(name, known.spec, spec, strict)):
+                if await self._find(name) is not None or not links[0].backend.enforces_arguments:
+                    raise conflict
+                known = None  # deleted on the broker, behind our back
+            if known is None:
+                self._check_quota()
+            adopts = known is None or (known.spec is None and (strict or bool(spec.arguments())))
+            wanted = spec if adopts else self.spec(name)
+            await gather(
+                link.call(partial(self._make_queue, name, wanted, link))
+                for link in links
+                if adopts or name not in link.present
+            )
+            if adopts:
+                owner = self._tenant.store.proxy_id if spec.exclusive else None
+                record = {"spec": spec.model_dump(exclude_none=True), "owner": owner}
+                await self._record(Change("queue", name, record))
+        self._tenant.housekeeper.queue_used(name)
+
+    async def declare_temporary(self, name: str, spec: QueueSpec) -> None:
+        self._check_quota()
+        # The broker's expiry clears up after a proxy that dies.
+        spec = spec.model_copy(update={"expires": _TEMPORARY_EXPIRES_MS, "exclusive": True})
+        self.temporary[name] = spec
+        try:
+            links = self._tenant.placement.declaring
+            await gather(link.call(partial(self._make_queue, name, spec, link)) for link in links)
+        except BaseException:
+            del self.temporary[name]
+            raise
+        self._tenant.queue(name).review()
+        self._tenant.switch.carry(name)
+
+    async def _make_queue(self, name: str, spec: QueueSpec, link: Link, backend: Backend) -> None:
+        catch_all = self._tenant.settings.dead_letter_queue
+        if backend.enforces_arguments and catch_all not in (None, name) and not is_temporary(name):
+            # What the broker expires or drops by itself must reach the catch-all too.
+            caught = {"dead_letter_exchange": "", "dead_letter_routing_key": catch_all}
+            if spec.dead_letter_exchange is None:
+                with suppress(Conflict):  # it was there before; leave it as it is
+                    await backend.declare_queue(name, spec.model_copy(update=caught))
+                    link.present.add(name)
+                    return
+        await backend.declare_queue(name, spec)
+        link.present.add(name)
+
+    async def restore_queue(self, name: str, link: Link, even_foreign: bool = False) -> None:
+        """Make a queue of ours again, with its bindings, if this connection has not seen it yet."""
+        ours = name in self.temporary or (name in self.queues and self.queues[name].spec)
+        if name not in link.present and (ours or even_foreign):
+            await self._make_queue(name, self.spec(name), link, link.backend)
+            for binding in self.bindings_to(name):
+                await _on_exchanges(link.backend, lambda exchanges, b=binding: exchanges.bind(b))  # type: ignore[misc]
+
+    async def has_queue(self, name: str) -> bool:
+        if name in self.temporary or name in self._tenant.placement.writing.present:
+            return True
+        known = self.queues.get(name)
+        if known is not None and known.spec is not None:
+            await self.declare_queue(name, known.spec)
+        elif not is_temporary(name) and await self._find(name) is not None:
+            await self.adopt(name)
+            self._tenant.placement.writing.present.add(name)
+        else:
+            return False
+        return True
+
+    async def adopt(self, name: str) -> None:
+        """Note a queue that was found on the broker, so that a switch takes it along."""
+        if name not in self.queues:
+            await self._record(Change("queue", name, {"spec": None, "owner": None}))
+        for link in self._tenant.placement.declaring[1:]:
+            await link.call(lambda _, link=link: self.restore_queue(name, link, even_foreign=True))  # type: ignore[misc]
+
+    async def _find(self, name: str) -> QueueInfo | None:
+        return await self._tenant.placement.writing.call(lambda backend: backend.find_queue(name))
+
+    async def delete_queue(self, name: str, only_if: Callable[[], bool] = lambda: True) -> None:
+        placement = self._tenant.placement
+        async with self._locks.hold(name):
+            if not only_if():
+                return
+            bindings = self.bindings_to(name)
+            for binding in bindings:
+                await self.unbind(binding)
+            if is_temporary(name):
+                self._forget_queue(name)
+            else:
+                await self._record(Change("queue", name, None))
+            supplies = [link.supplies.get(name) for link in placement.links.values()]
+            await gather(supply.close() for supply in supplies if supply is not None)
+            await placement.everywhere(lambda backend: backend.delete_queue(name))
+
+    # Exchanges and bindings
+
+    async def require_exchange(self, name: str, for_sending: bool = False) -> None:
+        if name in self.exchanges:
+            if for_sending and self.exchanges[name].internal:
+                raise Invalid(f"exchange {name} is internal, and takes no sends")
+            return
+        link = self._tenant.placement.writing
+        exchanges = link.backend.exchanges
+        if exchanges is None or not await link.call(lambda _: exchanges.exists(name)):
+            raise NotFound(f"there is no exchange {name}")
+        if name not in self.foreign_exchanges:
+            await self._record(Change("exchange", name, {"spec": None}))
+
+    async def declare_exchange(self, name: str, spec: ExchangeSpec) -> None:
+        async with self._locks.hold(f"{RESERVED_PREFIX}exchange.{name}"):
+            if (known := self.exchanges.get(name)) is None:
+                self._check_quota()
+                await self._on_declaring(lambda exchanges: exchanges.declare(name, spec))
+                await self._record(Change("exchange", name, {"spec": spec.model_dump()}))
+                return
+            for field, value in spec:
+                if value != (has := getattr(known, field)):
+                    raise Conflict(
+                        f"exchange {name} has {field.replace('_', '-')} {has}, not {value}"
+                    )
+
+    async def delete_exchange(self, name: str) -> None:
+        bindings = {*self.router.bindings_of(name), *self._bound_to.get((name, True), ())}
+        await self._record(
+            Change("exchange", name, None), *(Change("binding", each, None) for each in bindings)
+        )
+        await self._on_all(lambda exchanges: exchanges.delete(name))
+
+    async def bind(self, binding: Binding) -> None:
+        await self.require_exchange(binding.exchange)
+        if binding.to_exchange:
+            await self.require_exchange(binding.destination)
+        elif not await self.has_queue(binding.destination):
+            raise NotFound(f"there is no queue {binding.destination}")
+        if binding.arguments.get("x-match", "all") not in (
+            "all",
+            "any",
+            "all-with-x",
+            "any-with-x",
+        ):
+            raise Invalid("x-match must be all, any, all-with-x or any-with-x")
+        await self._on_declaring(lambda exchanges: exchanges.bind(binding))
+        if binding.id not in self.bindings:
+            owner = self._tenant.store.proxy_id if binding.destination in self.temporary else None
+            record = {"binding": binding.model_dump(), "owner": owner}
+            await self._record(Change("binding", binding.id, record))
+            await self._tenant.housekeeper.bridge.update()
+
+    async def unbind(self, binding: Binding) -> None:
+        await self._on_all(lambda exchanges: exchanges.unbind(binding))
+        if binding.id in self.bindings:
+            await self._record(Change("binding", binding.id, None))
+            spec = self.exchanges.get(binding.exchange)
+            if spec and spec.auto_delete and not self.router.bindings_of(binding.exchange):
+                await self.delete_exchange(binding.exchange)
+
+    async def _on_declaring(self, request: Callable[[Exchanges], Awaitable[None]]) -> None:
+        links = [link for link in self._tenant.placement.declaring if link.backend.exchanges]
+        await gather(link.call(lambda backend: _on_exchanges(backend, request)) for link in links)
+
+    async def _on_all(self, request: Callable[[Exchanges], Awaitable[None]]) -> None:
+        if any(link.backend.exchanges for link in self._tenant.placement.links.values()):
+            await self._tenant.placement.everywhere(lambda backend: _on_exchanges(backend, request))
+
+    # Whole backends
+
+    async def restore(self, link: Link, everything: bool = False) -> Mapping[str, ProxyError]:
+        """Make on a backend what sends rely on without naming it; for a switch, every queue.
+
+        Returns what the backend refused, by name.
+        """
+        refused: dict[str, ProxyError] = {}
+
+        async def attempt(name: str, work: Awaitable[None]) -> None:
+            try:
+                await work
+            except Unavailable:
+                raise
+            except ProxyError as error:
+                log.warning("cannot declare", extra={"destination": name, "reason": str(error)})
+                refused[name] = error
+
+        if (exchanges := link.backend.exchanges) is not None:
+            for name, spec in list(self.exchanges.items()):
+                if name not in BUILT_IN_EXCHANGES:
+                    await attempt(name, exchanges.declare(name, spec))
+            for binding in [each for each in self.bindings.values() if each.to_exchange]:
+                await attempt(binding.destination, exchanges.bind(binding))
+        named = self._tenant.settings.queues.keys() | {self._tenant.settings.dead_letter_queue}
+        queues = [
+            name
+            for name in (*self.queues, *self.temporary)
+            if everything or name in named or self.spec(name).arguments() or self.bindings_to(name)
+        ]
+        for start in range(0, len(queues), _AT_ONCE):
+            names = queues[start : start + _AT_ONCE]
+            await gather(
+                attempt(each, self.restore_queue(each, link, everything)) for each in names
+            )
+        return refused
+
+
+async def _on_exchanges(backend: Backend, request: Callable[[Exchanges], Awaitable[None]]) -> None:
+    if backend.exchanges is not None:
+        await request(backend.exchanges)
+
+
+def _conflict(name: str, known: QueueSpec, wanted: QueueSpec, strict: bool) -> Conflict | None:
+    for field, value in wanted:
+        has = getattr(known, field)
+        if field == "queue_type":
+            has, value = has or "classic", value or ("classic" if strict else None)
+        if has != value and (strict or (value is not None and field not in QUEUE_FLAGS)):
+            return Conflict(f"queue {name} has {argument_name(field)} {has}, not {value}")
+    return None

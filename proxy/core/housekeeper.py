@@ -1,0 +1,162 @@
+"""Looks after queues that no client is attending to: sweeps, expires and deletes them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
+
+from proxy.core.backend import QueueInfo
+from proxy.core.bridge import Bridge
+from proxy.core.clock import now_ms, sleep, soon, spawn
+from proxy.core.errors import ProxyError, Unavailable
+from proxy.core.rules import refuses_when_full
+from proxy.core.store import Json
+
+if TYPE_CHECKING:
+    from proxy.core.tenant import Tenant
+
+log = logging.getLogger(__name__)
+
+_ROUND_SECONDS = 0.5
+
+
+class Housekeeper:
+    def __init__(self, tenant: Tenant) -> None:
+        self.bridge = Bridge(tenant)
+        self._tenant = tenant
+        self._subject = f"{tenant.name}/in-use"
+        self._used: dict[str, int] = {}  # when each expiring queue was last used here
+
+    def queue_used(self, name: str) -> None:
+        tenant = self._tenant
+        spec = tenant.catalog.spec(name)
+        if spec.expires is not None and name in tenant.catalog.queues:
+            self._used[name] = now_ms()
+        if tenant.leads and not tenant.store.shared and name not in tenant.queues:
+            self._sweep(name, self._needs_sweeping(name))
+
+    def queue_unused(self, name: str) -> None:
+        """Its last consumer in this proxy has left."""
+        self.queue_used(name)
+        if self._tenant.catalog.spec(name).auto_delete:
+            soon(lambda: spawn(self._quietly(self._delete_if_unused(name))))
+
+    async def run(self) -> None:
+        self._tenant.store.answer(self._subject, self._report)
+        try:
+            while True:
+                await self._quietly(self._round())
+                await sleep(_ROUND_SECONDS)
+        finally:
+            self._tenant.store.answer(self._subject, None)
+
+    async def _quietly(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except Unavailable:
+            pass
+        except ProxyError as error:
+            log.warning(
+                "housekeeping failed", extra={"tenant": self._tenant.name, "reason": str(error)}
+            )
+
+    async def _report(self, question: Json) -> Json:
+        """Of the queues asked about: those with consumers here, and when the others were used."""
+        queues = self._tenant.queues
+        return {
+            "proxy": self._tenant.store.proxy_id,
+            "busy": [
+                name for name in question if name in queues and queues[name].dispatcher.consumers
+            ],
+            "used": {name: self._used[name] for name in question if name in self._used},
+        }
+
+    async def _round(self) -> None:
+        tenant, catalog = self._tenant, self._tenant.catalog
+        await self.bridge.update()
+        self._used = {name: used for name, used in self._used.items() if name in catalog.queues}
+        if not tenant.leads:
+            for name in [name for name, queue in tenant.queues.items() if queue.swept]:
+                self._sweep(name, False)
+            return
+        if not tenant.ready:
+            return
+        await self._delete_orphans()
+        watched = [
+            name
+            for name, known in catalog.queues.items()
+            if (spec := known.spec) and (spec.needs_sweeping or spec.expires)
+        ]
+        if not watched:
+            return
+        reports = await tenant.store.ask(self._subject, watched)
+        busy = {name for report in reports for name in report["busy"]}
+        for report in reports:
+            for name, used in report["used"].items():
+                self._used[name] = max(used, self._used.get(name, 0))
+        elsewhere = {n for r in reports if r["proxy"] != tenant.store.proxy_id for n in r["busy"]}
+        for name in watched:
+            if (expires := catalog.spec(name).expires) is not None:
+                if name in busy:
+                    self._used[name] = now_ms()
+                elif now_ms() - self._used.setdefault(name, now_ms()) >= expires:
+                    await self._delete_if_unused(name)
+            if self._needs_sweeping(name):
+                await self._keep_in_bounds(name, name in elsewhere)
+            else:
+                self._sweep(name, False)
+
+    def _needs_sweeping(self, name: str) -> bool:
+        tenant = self._tenant
+        enforced = tenant.placement.reading.backend.enforces_arguments
+        return not enforced and tenant.catalog.spec(name).needs_sweeping
+
+    def _sweep(self, name: str, wanted: bool) -> None:
+        if wanted or name in self._tenant.queues:
+            queue = self._tenant.queue(name)
+            if queue.swept != wanted:
+                queue.swept = wanted
+                queue.review()
+
+    async def _keep_in_bounds(self, name: str, read_elsewhere: bool) -> None:
+        # A sweeper holds the queue's messages, so it makes way for any real reader.
+        self._sweep(name, not read_elsewhere and not await self._has_native_readers(name))
+        queue, spec = self._tenant.queues.get(name), self._tenant.catalog.spec(name)
+        if queue is not None and spec.max_length is not None and not refuses_when_full(spec):
+            # The limit may lie beyond what the window can see.
+            excess = await queue.depth() - spec.max_length
+            queue.discard(queue.dispatcher.take_first(max(excess, 0)), "maxlen")
+
+    async def _has_native_readers(self, name: str) -> bool:
+        link = self._tenant.placement.reading
+        if not link.backend.has_native_clients:
+            return False
+        ours = name in link.supplies
+        info = await link.call(lambda backend: backend.find_queue(name)) or QueueInfo(0)
+        return (info.consumers or 0) > (ours or name in link.supplies)
+
+    async def _delete_if_unused(self, name: str) -> None:
+        tenant = self._tenant
+
+        def unused() -> bool:
+            return not (name in tenant.queues and tenant.queues[name].dispatcher.consumers)
+
+        if name not in tenant.catalog.temporary:
+            reports = await tenant.store.ask(self._subject, [name])
+            if any(report["busy"] for report in reports) or await self._has_native_readers(name):
+                self._used[name] = now_ms()
+                return
+        await tenant.catalog.delete_queue(name, unused)
+
+    async def _delete_orphans(self) -> None:
+        """Remove what belonged to the connections of a proxy that has died."""
+        catalog, store = self._tenant.catalog, self._tenant.store
+        owners = {name: known.owner for name, known in catalog.queues.items() if known.owner}
+        for binding_id, owner in catalog.binding_owners.items():
+            owners[catalog.bindings[binding_id].destination] = owner
+        if set(owners.values()) - {store.proxy_id}:
+            live = await store.live_proxies()
+            for name, owner in owners.items():
+                if owner not in live:
+                    await catalog.delete_queue(name)

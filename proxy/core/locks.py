@@ -1,0 +1,78 @@
+"""Taking turns: within one process by name, and among proxies by lease."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from twisted.internet.defer import Deferred
+
+from proxy.core.clock import sleep, soon, spawn
+from proxy.core.errors import Unavailable
+from proxy.core.store import Store
+
+_RETRY_SECONDS = 0.5
+
+
+class Locks:
+    """A first-come, first-served lock for every name."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, deque[Deferred[None]]] = {}
+
+    @asynccontextmanager
+    async def hold(self, name: str) -> AsyncIterator[None]:
+        if name in self._lines:
+            turn: Deferred[None] = Deferred()
+            self._lines[name].append(turn)
+            await turn
+        else:
+            self._lines[name] = deque()
+        try:
+            yield
+        finally:
+            if self._lines[name]:
+                # Not at once: a long line would be served on one ever deeper stack.
+                soon(lambda: self._pass_on(name))
+            else:
+                del self._lines[name]
+
+    def _pass_on(self, name: str) -> None:
+        line = self._lines[name]
+        while line:
+            if not (turn := line.popleft()).called:
+                turn.callback(None)
+                return
+        del self._lines[name]
+
+
+class Lease:
+    """Keeps trying for a lease that one proxy at a time may hold, until dropped."""
+
+    def __init__(self, store: Store, name: str, changed: Callable[[], None]) -> None:
+        self.held = False
+        self._store = store
+        self._name = name
+        self._changed = changed
+        self._stop_watching = store.watch_standing(self._standing_changed)
+        self._trying = spawn(self._acquire())
+
+    async def drop(self) -> None:
+        self.held = False
+        self._stop_watching()
+        self._trying.cancel()
+        with suppress(Unavailable):
+            await self._store.release(self._name)
+
+    async def _acquire(self) -> None:
+        while not self.held:
+            with suppress(Unavailable):
+                self.held = await self._store.acquire(self._name)
+            if not self.held:
+                await sleep(_RETRY_SECONDS)
+        soon(self._changed)
+
+    def _standing_changed(self, good: bool) -> None:
+        if not good and self.held:
+            self.held = False
+            soon(self._changed)
+            self._trying = spawn(self._acquire())

@@ -1,0 +1,148 @@
+"""Carries one queue from one backend to another, in order."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from proxy.core.address import is_temporary, queue_address
+from proxy.core.backend import Bounce, Delivery
+from proxy.core.clock import Signal, sleep, soon, spawn
+from proxy.core.errors import NotFound, ProxyError
+from proxy.core.link import Link
+from proxy.core.message import approximate_size
+from proxy.core.settings import MIB
+from proxy.core.supply import Supply, by_rank, give_back, is_current, settle
+
+_FIRST_WINDOW = 32
+_WINDOW = 4096
+_WINDOW_BYTES = 32 * MIB
+_RETRY_SECONDS = 0.5
+
+
+class Mover:
+    """Settles a message at the source only once the target has confirmed it."""
+
+    def __init__(
+        self, supply: Supply, target: Link, declare: Callable[[], Awaitable[None]]
+    ) -> None:
+        self.moved = 0
+        self.problem: ProxyError | None = None
+        self.absent = False  # the source has no such queue
+        self._supply = supply
+        self._target = target
+        self._declare = declare
+        self._address = queue_address(supply.queue)
+        self._waiting: deque[Delivery] = deque()
+        self._under_way = 0
+        self._taken = 0
+        self._budget = _FIRST_WINDOW
+        self._paused = self._stopped = False
+        self._progress = Signal()
+        supply.attach(self)
+        self._set_window()
+
+    @property
+    def carrying(self) -> int:
+        return len(self._waiting) + self._under_way
+
+    @property
+    def lent(self) -> int:
+        """Deliveries from the source that clients still hold."""
+        return max(self._supply.unsettled - self.carrying, 0)
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._supply.receiver is self:
+            self._supply.detach()
+        waiting, self._waiting = list(self._waiting), deque()
+        give_back(waiting)
+        self._progress.fire()
+
+    async def drain(self) -> None:
+        """Return once all that the source had confirmed before the call is safe on the target."""
+        while not (self.absent or self._stopped):
+            await self._idle()
+            taken, budget = self._taken, self._budget
+            with suppress(NotFound):
+                await self._supply.catch_up()
+            if self._taken - taken < min(budget, self._budget):  # the window did not stop it
+                break
+        await self._idle()
+
+    async def _idle(self) -> None:
+        """Wait for what has been taken so far."""
+        goal = self._taken
+        while self._taken - self.carrying < goal:
+            await self._progress.wait()
+
+    def _set_window(self) -> None:
+        if not self._stopped:
+            self._supply.set_window(self.lent + self._budget)
+
+    async def prepare(self, link: Link) -> None:
+        pass
+
+    def received(self, deliveries: list[Delivery]) -> None:
+        self._taken += len(deliveries)
+        self._waiting += deliveries
+        average = approximate_size([each.message for each in deliveries]) // len(deliveries)
+        budget = min(max(_WINDOW_BYTES >> average.bit_length(), 4), _WINDOW)
+        if not self._budget // 4 < budget <= self._budget:
+            self._budget = budget
+            soon(self._set_window)
+        soon(self._carry)
+
+    def voided(self) -> None:
+        self._waiting.clear()
+        self._progress.fire()
+
+    def failed(self, error: ProxyError) -> None:
+        if isinstance(error, NotFound):
+            self.absent = True
+        else:
+            self.problem = error
+
+    def _carry(self) -> None:
+        if self._waiting and not self._paused:
+            batch, self._waiting = list(self._waiting), deque()
+            self._under_way += len(batch)
+            parcel = (self._address, [each.message for each in batch])
+            self._target.publish([parcel], False, partial(self._stored, batch))
+
+    def _stored(self, batch: list[Delivery], bounces: list[Bounce]) -> None:
+        self._under_way -= len(batch)
+        # A temporary queue that has gone is not coming back.
+        refused = {
+            bounce.message.id: bounce.error
+            for bounce in bounces
+            if bounce.error is not None or not is_temporary(self._address.key)
+        }
+        if refused:
+            again = [each for each in batch if each.message.id in refused and is_current(each)]
+            batch = [each for each in batch if each.message.id not in refused]
+            self.problem = next(iter(refused.values())) or NotFound("the target lost the queue")
+            if self._stopped:
+                give_back(again)
+            else:
+                self._waiting = deque(sorted([*again, *self._waiting], key=by_rank))
+                if not self._paused:
+                    spawn(self._try_again())
+        else:
+            self.problem = None
+        settle(batch)
+        self.moved += len(batch)
+        self._progress.fire()
+
+    async def _try_again(self) -> None:
+        self._paused = True
+        await sleep(_RETRY_SECONDS)
+        while self._under_way:
+            await self._progress.wait()
+        self._target.present.discard(self._address.key)
+        with suppress(ProxyError):
+            await self._declare()
+        self._paused = False
+        self._carry()

@@ -1,0 +1,243 @@
+"""Takes a tenant's sends to where they belong: through the router and on to a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from twisted.internet.defer import Deferred
+
+from proxy.core.address import NATIVE, QUEUE, RESERVED_PREFIX, TOPIC, Address, is_temporary
+from proxy.core.backend import Bounce, Parcel
+from proxy.core.clock import Signal, gather, now_ms, spawn
+from proxy.core.errors import ProxyError, QueueFull
+from proxy.core.link import Answer, Link, bounce_all
+from proxy.core.locks import Locks
+from proxy.core.message import Message
+from proxy.core.rules import refuses_when_full, with_deadline
+from proxy.core.target import Run
+from proxy.core.topology import PLAIN_QUEUE, QueueSpec
+
+if TYPE_CHECKING:
+    from proxy.core.tenant import Tenant
+
+
+class _Batch:
+    """What routing has made of some runs."""
+
+    __slots__ = ("answer", "atomic", "bounces", "errands", "link", "parcels", "runs")
+
+    def __init__(self, runs: Sequence[Run], atomic: bool, answer: Answer, link: Link) -> None:
+        self.runs, self.atomic, self.answer, self.link = runs, atomic, answer, link
+        self.parcels: list[Parcel] = []
+        self.bounces: list[Bounce] = []
+        self.errands: list[
+            Awaitable[list[Bounce]]
+        ] = []  # whatever does not go straight to the link
+
+
+class Publisher:
+    def __init__(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+        self._holds: set[object] = set()
+        self._held: list[tuple[Sequence[Run], bool, Answer]] = []
+        self._under_way = 0
+        self._idle = Signal()
+        self._locks = Locks()
+
+    def hold(self, reason: object) -> None:
+        """Keep new sends waiting until every reason is released."""
+        self._holds.add(reason)
+
+    def release(self, reason: object) -> None:
+        self._holds.discard(reason)
+        if not self._holds:
+            held, self._held = self._held, []
+            for each in held:
+                self.publish(*each)
+
+    async def idle(self) -> None:
+        """Wait until the backend has answered all that it was given."""
+        while self._under_way:
+            await self._idle.wait()
+
+    async def deliver(self, runs: Sequence[Run]) -> list[Bounce]:
+        """Prepare and publish, for sends that the proxy makes itself."""
+        bounces: list[Bounce] = []
+        ready = []
+        async with self._locks.hold(""):  # keeps their order while targets are prepared
+            for target, messages in runs:
+                try:
+                    await self._tenant.catalog.prepare(target)
+                    ready.append((target, messages))
+                except ProxyError as error:
+                    bounces += bounce_all([(target.address, messages)], error)
+            published: Deferred[list[Bounce]] = Deferred()
+            self.publish(ready, False, published.callback)
+        return bounces + await published
+
+    def publish(self, runs: Sequence[Run], atomic: bool, answer: Answer) -> None:
+        """The runs' targets are prepared. Answers with the messages that were not stored."""
+        if self._holds:
+            self._held.append((runs, atomic, answer))
+            return
+        self._under_way += 1
+        batch = _Batch(runs, atomic, answer, self._tenant.placement.writing)
+        delayed = []
+        for run in runs:
+            target, messages = run
+            if target.schedule is not None:
+                delayed.append(run)
+            elif target.missing:
+                batch.bounces += bounce_all([(target.address, messages)], None)
+            elif target.address.exchange == QUEUE:
+                self._to_queue(batch, target.address, messages)
+            else:
+                self._to_exchange(batch, target.address, messages)
+        if delayed:
+            batch.errands.append(self._tenant.scheduler.add(delayed))
+        if batch.parcels:
+            batch.link.publish(batch.parcels, atomic, partial(self._stored, batch))
+        else:
+            self._stored(batch, [])
+
+    def _to_exchange(self, batch: _Batch, address: Address, messages: list[Message]) -> None:
+        backend = batch.link.backend
+        if backend.exchanges is not None:
+            batch.parcels.append((address, messages))
+            return
+        parcels, unrouted = self._tenant.catalog.router.route(address, messages)
+        for reached, run in parcels:
+            if reached.exchange == QUEUE:
+                self._to_queue(batch, reached, run)
+            else:
+                batch.parcels.append((reached, run))
+        sees_all_subscribers = address.exchange == TOPIC and not backend.has_native_clients
+        if (
+            sees_all_subscribers
+            and len(parcels) == 1
+            and not self._tenant.topics.wanted(address.key)
+        ):
+            unrouted = messages
+        batch.bounces += bounce_all([(address, unrouted)], None)
+
+    def _to_queue(self, batch: _Batch, address: Address, messages: list[Message]) -> None:
+        tenant, name = self._tenant, address.key
+        if name.startswith(RESERVED_PREFIX) and self._to_reply_address(batch, address, messages):
+            return
+        spec = tenant.catalog.spec(name)
+        enforced = batch.link.backend.enforces_arguments
+        if spec.message_ttl or (spec.message_ttl == 0 and not enforced):
+            now = now_ms()
+            messages = [with_deadline(message, spec, now) for message in messages]
+        if not is_temporary(name):
+            tenant.counters.queue_in[name] += len(messages)
+        if spec.overflow and refuses_when_full(spec) and not enforced:
+            batch.errands.append(spawn(self._to_bounded(batch.link, address, spec, messages)))
+        else:
+            batch.parcels.append((address, messages))
+
+    def _to_reply_address(self, batch: _Batch, address: Address, messages: list[Message]) -> bool:
+        """Says whether the messages are seen to."""
+        if is_temporary(address.key):
+            queue = self._tenant.queues.get(address.key)
+            return queue is not None and queue.hand_over(messages)
+        if address.key in self._tenant.catalog.queues:
+            return False
+        for link in self._tenant.placement.links.values():
+            if (native := link.replies.verify(address.key)) is not None:
+                batch.errands.append(link.store([(Address(NATIVE, native), messages)]))
+                return True
+        batch.bounces += bounce_all([(address, messages)], None)
+        return True
+
+    async def _to_bounded(
+        self, link: Link, address: Address, spec: QueueSpec, messages: list[Message]
+    ) -> list[Bounce]:
+        """Admit what fits into a queue that refuses sends when full."""
+        name = address.key
+        async with self._locks.hold(name):
+            queue = self._tenant.queue(name)
+            try:
+                async with queue.reading(1) as dispatcher:
+                    length, size = await queue.depth(), dispatcher.waiting_bytes
+                    room = sum(max(consumer.room, 0) for consumer in dispatcher.consumers)
+            except ProxyError as error:
+                return bounce_all([(address, messages)], error)
+            fitting = min(room, len(messages))
+            for message in messages[fitting:]:
+                length, size = length + 1, size + len(message.body)
+                if any(
+                    limit is not None and used > limit
+                    for used, limit in ((length, spec.max_length), (size, spec.max_length_bytes))
+                ):
+                    break
+                fitting += 1
+            bounces = await link.store([(address, messages[:fitting])]) if fitting else []
+        if spec.overflow == "reject-publish-dlx" and messages[fitting:]:
+            spawn(self._tenant.dead_letters.send(messages[fitting:], name, "maxlen"))
+        return bounces + bounce_all(
+            [(address, messages[fitting:])], QueueFull(f"queue {name} is full")
+        )
+
+    def _stored(self, batch: _Batch, bounces: list[Bounce]) -> None:
+        if batch.errands or bounces:
+            spawn(self._follow_up(batch, bounces))
+        else:
+            self._finish(batch)
+
+    async def _follow_up(self, batch: _Batch, bounces: list[Bounce]) -> None:
+        if batch.link.retired and bounces:  # the tenant has left a dead backend
+            batch.answer = partial(self._publish_again, batch, bounces, batch.answer)
+        elif bounces:
+            batch.bounces += await self._remake_queues(batch, bounces)
+        for more in await gather(batch.errands):
+            batch.bounces += more
+        self._finish(batch)
+
+    def _publish_again(
+        self, batch: _Batch, failed: list[Bounce], answer: Answer, others: list[Bounce]
+    ) -> None:
+        if batch.link is self._tenant.placement.writing:
+            answer(others + failed)
+            return
+        ids = {bounce.message.id for bounce in failed}
+        runs = [(target, [m for m in messages if m.id in ids]) for target, messages in batch.runs]
+        self.publish(
+            [run for run in runs if run[1]], batch.atomic, lambda more: answer(others + more)
+        )
+
+    async def _remake_queues(self, batch: _Batch, bounces: list[Bounce]) -> list[Bounce]:
+        """A send to `/queue/` reaches its queue even if that was deleted on the broker."""
+        declared = {target.address for target, _ in batch.runs if target.declare is not None}
+        again: dict[Address, list[Message]] = {}
+        final = []
+        for bounce in bounces:
+            if bounce.error is None and bounce.address in declared:
+                again.setdefault(bounce.address, []).append(bounce.message)
+            elif bounce.error is not None or bounce.address == bounce.message.destination:
+                final.append(bounce)
+        for address in {
+            b.address for b in bounces if b.error is None and b.address.exchange == QUEUE
+        }:
+            batch.link.present.discard(address.key)
+        if not again:
+            return final
+        self.hold(batch)  # later sends must not overtake these
+        try:
+            async with self._locks.hold(RESERVED_PREFIX):
+                for address in again:
+                    with suppress(ProxyError):
+                        await self._tenant.catalog.declare_queue(address.key, PLAIN_QUEUE)
+                stored = batch.link.store(list(again.items()))
+        finally:
+            self.release(batch)
+        return final + await stored
+
+    def _finish(self, batch: _Batch) -> None:
+        self._under_way -= 1
+        batch.answer(batch.bounces)
+        if not self._under_way:
+            self._idle.fire()
