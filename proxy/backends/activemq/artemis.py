@@ -1,0 +1,251 @@
+"""ActiveMQ Artemis, which is asked about its queues through management messages."""
+
+import itertools
+import json
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from twisted.internet.defer import DeferredLock
+
+from proxy.backends.activemq.connection import Connection, Inbox, Refused
+from proxy.backends.activemq.flavour import Flavour, Link, Progress, Route
+from proxy.backends.activemq.names import Names, quoted
+from proxy.core.backend import QueueInfo
+from proxy.core.clock import sleep, within
+from proxy.core.errors import Invalid, Unavailable
+from proxy.core.patterns import is_pattern
+from proxy.core.topology import QueueSpec
+from proxy.wire.stomp import encode, unescape
+
+_MANAGEMENT = "activemq.management"
+_ANSWERS = "activemq.mqproxy.answers"
+_ANSWER_SECONDS = 30
+_POLL_SECONDS = 0.005
+_MAX_IDLE_POLLS = 200
+_REMEMBERED_RETURNS = 100_000
+_FRAME_OVERHEAD = 80
+"""Covers the command and the headers that Artemis writes twice."""
+# Artemis holds text as UTF-16, and a record must fit its journal buffer of 490 KiB. Once a
+# message passes 100 KiB, its headers alone must not.
+_MAX_HEAD_BYTES = 200_000
+_MAX_HEAD_BYTES_WHEN_LARGE = 45_000
+_SPELLINGS = {
+    "queue://": "ANYCAST",
+    "temp-queue://": "ANYCAST",
+    "/queue/": "ANYCAST",
+    "topic://": "MULTICAST",
+    "temp-topic://": "MULTICAST",
+    "/topic/": "MULTICAST",
+}
+
+
+class _Failed(Refused):
+    """A management operation was tried, and failed."""
+
+
+class _Management:
+    """Answers come on the connection of the feeds, behind what the broker has written to those."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._token = secrets.token_hex(8)
+        self._inbox = Inbox(self._arrived)
+
+    async def open(self) -> None:
+        source = {
+            "destination": _ANSWERS,
+            "subscription-type": "MULTICAST",
+            "selector": f"JMSCorrelationID LIKE '{self._token}%'",
+        }
+        await self._connection.subscribe(self._connection.new_id(), source, self._inbox)
+
+    async def call(self, operation: str, *arguments: object, on: str = "broker") -> Any:
+        key = self._token + self._connection.new_id()
+        headers = {
+            "destination": _MANAGEMENT,
+            "reply-to": _ANSWERS,
+            "correlation-id": key,
+            "_AMQ_ResourceName": on,
+            "_AMQ_OperationName": operation,
+        }
+        self._connection.write(encode("SEND", headers, json.dumps(arguments).encode()))
+        _, answer, body = await within(_ANSWER_SECONDS, self._connection.expect(key), operation)
+        if answer.get("_AMQ_OperationSucceeded") != "true":
+            raise _Failed(f"the broker said: {body.decode(errors='replace')[:400]}")
+        return json.loads(body)[0] if body else None
+
+    async def queue_with(self, field: str, value: str, test: str = "EQUALS") -> dict[str, str]:
+        """The figures of the first such queue. Empty if there is none."""
+        condition = json.dumps({"field": field, "operation": test, "value": value})
+        found = json.loads(await self.call("listQueues", condition, 1, 1))["data"]
+        return found[0] if found else {}
+
+    def _arrived(self) -> None:
+        for frame in self._inbox.take():
+            self._connection.answer(frame[1].get("correlation-id", ""), frame)
+
+
+def _waiting(queue: Mapping[str, str]) -> int:
+    busy = int(queue["deliveringCount"]) + int(queue["scheduledCount"])
+    return max(0, int(queue["messageCount"]) - busy)
+
+
+class Artemis(Flavour):
+    window_header = "consumer-window-size"
+    least_weight = 200
+    keeps_one_order = True
+    carries_priority = False
+
+    def __init__(self, prefix: str) -> None:
+        self.names = Names(prefix, special="*#", internal=r"activemq\.|\$", many_words="#")
+        self._returned: dict[str, bool] = {}
+
+    async def attach(self, link: Link) -> None:
+        await super().attach(link)
+        self._management = _Management(link.inbound)
+        self._trials: Connection | None = None
+        self._trial_lock = DeferredLock()
+        try:
+            await self._management.open()
+            await self._management.call("getVersion")
+        except Refused as refusal:
+            need = f"the login must be able to manage on {_MANAGEMENT} and subscribe to {_ANSWERS}"
+            raise Refused(f"{need}; {refusal}").final() from None
+
+    def is_server(self, server: str) -> bool:
+        return "Artemis" in server
+
+    def route(self, name: str, topic: bool) -> Route:
+        return {"destination": name, "destination-type": "MULTICAST" if topic else "ANYCAST"}
+
+    def name_in(self, destination: str) -> str:
+        # A message keeps the prefix that its sender used on an acceptor which has them.
+        return destination.removeprefix("/topic/")
+
+    def header_name(self, written: str) -> str:
+        return unescape(written)
+
+    def weight(self, headers: Mapping[str, str], body: bytes) -> int:
+        head = "".join(headers) + "".join(headers.values())
+        return len(head.encode()) + 2 * len(headers) + len(body) + _FRAME_OVERHEAD
+
+    def is_text(self, headers: dict[str, str]) -> bool:
+        # Text that is not empty has a content-length too, but as the last header.
+        return "content-length" not in headers or next(reversed(headers)) == "content-length"
+
+    def native_id(self, headers: Mapping[str, str]) -> str:
+        return "artemis-" + headers["message-id"].rpartition(",")[2]
+
+    def note_returned(self, acks: Iterable[str]) -> None:
+        # Artemis does not count a delivery that ends in UNSUBSCRIBE.
+        returned = self._returned
+        returned.update((ack.rpartition(",")[2], True) for ack in acks)
+        for old in list(itertools.islice(returned, max(0, len(returned) - _REMEMBERED_RETURNS))):
+            del returned[old]
+
+    def was_delivered(self, headers: Mapping[str, str]) -> bool:
+        if self._returned and self._returned.pop(headers["ack"].rpartition(",")[2], False):
+            return True
+        return headers.get("redelivered") == "true"
+
+    def check_size(self, head_bytes: int, body_bytes: int) -> None:
+        large = body_bytes > _MAX_HEAD_BYTES_WHEN_LARGE
+        limit = _MAX_HEAD_BYTES_WHEN_LARGE if large else _MAX_HEAD_BYTES
+        if head_bytes > limit:
+            raise Invalid(f"the headers are over Artemis's limit of {limit} bytes for such a body")
+
+    async def reply_route(self, reply_to: str) -> Route | None:
+        routes = [{"destination": reply_to}]
+        for prefix, kind in _SPELLINGS.items():
+            if reply_to.startswith(prefix):
+                routes.insert(0, {"destination": reply_to[len(prefix) :], "destination-type": kind})
+        for route in routes:
+            address = route["destination"].partition("::")[0]
+            ordinary = self.names.is_ordinary(address)
+            if ordinary and await self._management.queue_with("address", address):
+                return route
+        return None
+
+    async def queue_source(self, name: str) -> Route:
+        return await self._tried({"destination": name, "subscription-type": "ANYCAST"})
+
+    async def topic_source(self, pattern: str, key: str) -> Route:
+        address = self.names.covering(pattern)
+        # The last test is always true. It lets `catch_up_topic` find the subscription's queue.
+        selector = f"AMQAddress NOT LIKE 'activemq.%' AND AMQAddress <> {quoted(key)}"
+        if not is_pattern(pattern):
+            # Subscribing to the address itself would read the queue of that name, if there is one.
+            selector += f" AND AMQAddress = {quoted(address)}"
+            address += ".#"
+        source = {"destination": address, "subscription-type": "MULTICAST", "selector": selector}
+        return await self._tried(source)
+
+    async def _tried(self, source: Route) -> Route:
+        """Try it on a spare connection, since a refusal would close the one that feeds share."""
+        async with self._trial_lock:
+            if self._trials is None or self._trials.error:
+                self._trials = await self.link.dial()
+            trials, id_ = self._trials, self._trials.new_id()
+            try:
+                await trials.subscribe(id_, source | {"selector": "1=0"}, Inbox(lambda: None))
+            except Refused as refusal:
+                trials.drop(refusal)
+                raise
+            trials.unsubscribe(id_)
+            await trials.round_trip()
+        return source
+
+    async def catch_up_queue(self, name: str, feed: Progress) -> None:
+        await self._catch_up(await self._management.queue_with("name", name), feed)
+
+    async def catch_up_topic(self, key: str, feed: Progress) -> None:
+        await self._catch_up(await self._management.queue_with("filter", key, "CONTAINS"), feed)
+
+    async def _catch_up(self, queue: Mapping[str, str], feed: Progress) -> None:
+        if not queue:
+            raise Unavailable("the queue has gone from the broker")
+        name = queue["name"]
+        # Messages on their way here are counted too, so that the goal is never reached too soon.
+        goal = feed.arrivals() + int(queue["messageCount"])
+        idle_polls = 0
+        # What waits for another consumer, as a group's messages may, is given up on after a while.
+        while queue and _waiting(queue) and idle_polls < _MAX_IDLE_POLLS:
+            before = feed.arrivals()
+            if feed.is_full() or before >= goal:
+                return
+            await sleep(_POLL_SECONDS)
+            queue = await self._management.queue_with("name", name)
+            idle_polls = 0 if feed.arrivals() > before else idle_polls + 1
+        # A message counts as being delivered just before it is written.
+        await self._management.call("flushExecutor", on=f"queue.{name}")
+
+    async def declare(self, name: str, spec: QueueSpec, temporary: bool) -> None:
+        # A queue that Artemis makes by itself may be deleted as soon as it is empty and unread.
+        settings = {
+            "name": name,
+            "address": name,
+            "routing-type": "ANYCAST",
+            "auto-create-address": True,
+            "auto-delete": temporary,
+            "auto-delete-delay": spec.expires or 0,
+            "auto-delete-message-count": -1 if temporary else 0,
+        }
+        await self._management.call("createQueue", json.dumps(settings), True)
+
+    async def find(self, name: str, likely: bool) -> QueueInfo | None:
+        queue = await self._management.queue_with("name", name)
+        if queue.get("routingType") != "ANYCAST":
+            return None
+        return QueueInfo(_waiting(queue), int(queue["consumerCount"]))
+
+    async def delete(self, name: str) -> None:
+        if await self.find(name, likely=False) is not None:
+            try:
+                await self._management.call("destroyQueue", name, True, True)
+            except _Failed:
+                if await self.find(name, likely=False) is not None:
+                    raise
+
+    async def queues(self) -> list[str] | None:
+        return list(await self._management.call("getQueueNames", "ANYCAST"))

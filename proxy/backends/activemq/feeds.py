@@ -1,0 +1,267 @@
+"""Reading queues and topics."""
+
+import secrets
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+
+from proxy.backends.activemq.codec import Codec
+from proxy.backends.activemq.connection import Inbox, Refused
+from proxy.backends.activemq.flavour import Flavour, Route
+from proxy.core.address import Address, is_temporary, queue_address, topic_address
+from proxy.core.backend import Delivery, Feed, QueueReader, TopicFeed
+from proxy.core.clock import Signal, soon, spawn
+from proxy.core.errors import ProxyError, Unavailable
+from proxy.core.message import Message
+from proxy.core.patterns import PatternTree
+from proxy.wire.stomp import Frame, unescape
+
+_MAX_CREDIT = 2**31 - 1
+
+
+class _Reading:
+    """Subscriptions that fill one inbox."""
+
+    def __init__(self, flavour: Flavour, codec: Codec) -> None:
+        self._flavour = flavour
+        self._codec = codec
+        self._connection = flavour.link.inbound
+        self._inbox = Inbox(self._arrived)
+        self._subscriptions: list[str] = []
+        self._arrivals = 0
+        self._started = False
+        self._closed = False
+
+    def arrivals(self) -> int:
+        if self._is_over():
+            raise Unavailable("the feed is over")
+        self._start()
+        return self._arrivals
+
+    async def close(self) -> None:
+        if not self._is_over():
+            self._unsubscribe()
+            with suppress(ProxyError):
+                await self._connection.round_trip()
+
+    async def _open(self, source: Route) -> None:
+        try:
+            await self._subscribe(source)
+        except BaseException:  # Cancellation too.
+            self._unsubscribe()
+            raise
+        soon(self._start)
+
+    async def _subscribe(self, source: Route) -> None:
+        self._subscriptions.append(self._connection.new_id())
+        await self._connection.subscribe(self._subscriptions[-1], source, self._inbox)
+
+    def _unsubscribe(self) -> None:
+        self._closed = True
+        for id_ in self._subscriptions:
+            self._connection.unsubscribe(id_)
+
+    def _is_over(self) -> bool:
+        return self._closed or self._connection.error is not None
+
+    def _start(self) -> None:
+        self._started = True
+        self._arrived()
+
+    def _arrived(self) -> None:
+        if self._started and self._inbox.frames and not self._is_over():
+            self._take_in()
+
+    def _take_in(self) -> None:
+        raise NotImplementedError
+
+
+class QueueFeed(_Reading, Feed):
+    """A subscription's window is fixed, so this adds subscriptions when they are all full.
+
+    What comes beyond the core's window waits here. Messages are acknowledged one by one, since a
+    cumulative ACK could never pass one that a client is still working on.
+    """
+
+    def __init__(
+        self, flavour: Flavour, codec: Codec, queue: str, window: int, reader: QueueReader
+    ) -> None:
+        super().__init__(flavour, codec)
+        self._address = queue_address(queue)
+        self._name = flavour.names.on_broker(queue)
+        self._window = window
+        self._reader = reader
+        self._surplus: deque[Delivery] = deque()
+        self._weights: dict[str, int] = {}  # by ack id, for all that is not settled
+        self._credit = 0  # the subscriptions' windows together, in the broker's unit
+        self._held = 0  # how much of that is taken
+        self._sorting = False
+        self._sorted = Signal()
+
+    async def open(self) -> None:
+        source = await self._flavour.queue_source(self._name)
+        self._source = source | {"ack": "client-individual"}
+        await self._open(self._with_credit(self._window * self._flavour.least_weight))
+
+    def set_window(self, count: int) -> None:
+        self._window = count
+        soon(self._deliver)
+
+    def settle(self, deliveries: list[Delivery]) -> None:
+        if self._is_over():
+            return
+        acks = [delivery.tag for delivery in deliveries]
+        self._held -= sum(map(self._weights.pop, acks))
+        self._connection.write("".join([f"ACK\nid:{ack}\n\n\0" for ack in acks]).encode())
+        if self._surplus or self._held >= self._credit:
+            soon(self._deliver)
+
+    async def close(self) -> None:
+        self._flavour.note_returned(self._weights)
+        await super().close()
+
+    @property
+    def _out(self) -> int:
+        return len(self._weights) - len(self._surplus)
+
+    def is_full(self) -> bool:
+        self.arrivals()
+        self._deliver()
+        return self._out >= self._window
+
+    async def catch_up(self) -> None:
+        while not self.is_full():
+            credit = self._credit
+            if not self._sorting:
+                try:
+                    await self._flavour.catch_up_queue(self._name, self)
+                except Refused as refusal:
+                    raise Unavailable(str(refusal)) from None
+            if self._sorting:
+                await self._sorted.wait()
+            elif self.is_full() or self._credit == credit:
+                return
+
+    def _take_in(self) -> None:
+        if self._sorting:
+            return
+        first = not self._arrivals and not self._flavour.keeps_one_order
+        if first and _is_redelivered(self._inbox.frames[0]):
+            self._sorting = True
+            spawn(self._sort_returned())
+        else:
+            self._accept(self._inbox.take())
+
+    async def _sort_returned(self) -> None:
+        """Classic puts each returned window behind those returned before, so fetch them all."""
+        selector = {"selector": "JMSRedelivered = TRUE", self._flavour.window_header: "100000"}
+        with suppress(ProxyError):
+            await self._subscribe(self._source | selector)
+            await self._flavour.catch_up_queue(self._name, self)
+        self._sorting = False
+        if not self._is_over():
+            self._accept(sorted(self._inbox.take(), key=_original_place))
+        self._sorted.fire()
+
+    def _accept(self, frames: list[Frame]) -> None:
+        decode, weigh, address = self._codec.decode, self._flavour.weight, self._address
+        add, was_delivered, held = self._surplus.append, self._flavour.was_delivered, 0
+        for _, headers, body in frames:
+            ack = headers["ack"]
+            self._weights[ack] = weight = weigh(headers, body)
+            held += weight
+            add(Delivery(decode(headers, body, address), self, ack, int(was_delivered(headers))))
+        self._held += held
+        self._arrivals += len(frames)
+        self._deliver()
+
+    def _deliver(self) -> None:
+        if self._is_over():
+            return
+        surplus, room = self._surplus, self._window - self._out
+        if room >= len(surplus):
+            deliveries = list(surplus)
+            surplus.clear()
+        else:
+            deliveries = [surplus.popleft() for _ in range(room)]
+        if self._out < self._window and self._held >= self._credit:
+            missing = (self._window - self._out) * self._held // self._out
+            # Growing by half at least keeps the subscriptions few.
+            spawn(self._widen(self._with_credit(max(missing, self._credit // 2))))
+        if deliveries:
+            self._reader.received(deliveries)
+
+    async def _widen(self, source: Route) -> None:
+        try:
+            await self._subscribe(source)
+        except ProxyError as error:
+            if not self._is_over():
+                self._unsubscribe()
+                self._reader.ended(error)
+
+    def _with_credit(self, credit: int) -> Route:
+        credit = min(credit, _MAX_CREDIT)
+        self._credit += credit
+        return self._source | {self._flavour.window_header: str(credit)}
+
+
+def _is_redelivered(frame: Frame) -> bool:
+    return frame[1].get("redelivered") == "true"
+
+
+def _original_place(frame: Frame) -> tuple[int, int, int]:
+    """Returned messages go first, by the time of sending and then by their producer's count."""
+    if not _is_redelivered(frame):
+        return 1, 0, 0
+    numbers = frame[1]["timestamp"], frame[1]["message-id"].rpartition("\\c")[2]
+    time, count = (int(text) if text.isdecimal() and len(text) < 20 else 0 for text in numbers)
+    return 0, time, count
+
+
+class PatternFeed(_Reading, TopicFeed):
+    """The broker's pattern may be wider than the tenant's, so each topic is checked here."""
+
+    def __init__(
+        self,
+        flavour: Flavour,
+        codec: Codec,
+        pattern: str,
+        received: Callable[[list[Message]], None],
+    ) -> None:
+        super().__init__(flavour, codec)
+        self._pattern = pattern
+        self._received = received
+        self._key = secrets.token_hex(8)
+        self._matcher: PatternTree[bool] = PatternTree()
+        self._matcher.add(pattern, True)
+        self._topic = lru_cache(1024)(self._find_topic)
+
+    async def open(self) -> None:
+        await self._open(await self._flavour.topic_source(self._pattern, self._key))
+
+    def is_full(self) -> bool:
+        return False
+
+    async def catch_up(self) -> None:
+        self.arrivals()
+        await self._flavour.catch_up_topic(self._key, self)
+        self.arrivals()
+
+    def _take_in(self) -> None:
+        frames, decode = self._inbox.take(), self._codec.decode
+        self._arrivals += len(frames)
+        messages = [
+            decode(headers, body, topic)
+            for _, headers, body in frames
+            if (topic := self._topic(headers["destination"]))
+        ]
+        if messages:
+            self._received(messages)
+
+    def _find_topic(self, destination: str) -> Address | None:
+        name = self._flavour.names.of_tenant(self._flavour.name_in(unescape(destination)))
+        # On Artemis, a reply that its sender gave no routing type also reaches wildcards.
+        if name is None or is_temporary(name) or not self._matcher.match(name):
+            return None
+        return topic_address(name)

@@ -1,0 +1,121 @@
+"""What differs between the two brokers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import NamedTuple, Protocol, TypeAlias
+
+from proxy.backends.activemq.connection import Connection
+from proxy.backends.activemq.names import Names
+from proxy.core.backend import QueueInfo
+from proxy.core.topology import QueueSpec
+
+Route: TypeAlias = dict[str, str]
+"""The headers of a SEND or SUBSCRIBE that say where."""
+
+
+class Link(NamedTuple):
+    """The way to one host, from a `connect` until it is lost."""
+
+    inbound: Connection
+    """Holds every feed. Nothing is published on it, so flow control never holds up an ACK."""
+    dial: Callable[[], Awaitable[Connection]]
+    """Opens another connection, which is closed with the link."""
+
+
+class Progress(Protocol):
+    """How a feed is getting on."""
+
+    def arrivals(self) -> int:
+        """How many messages it has had from the broker. Raises `Unavailable` if it is over."""
+
+    def is_full(self) -> bool: ...
+
+
+class Flavour(ABC):
+    """Outlasts reconnections. Its methods take names as they are on the broker."""
+
+    names: Names
+    link: Link
+    window_header: str
+    least_weight: int
+    """What the smallest message takes from a subscription's window."""
+    keeps_one_order: bool
+    """Whether a queue's order holds for persistent, transient and returned messages alike."""
+    carries_priority: bool
+    """Whether `priority` can be set without changing the order."""
+
+    async def attach(self, link: Link) -> None:
+        self.link = link
+
+    @abstractmethod
+    def is_server(self, server: str) -> bool:
+        """Whether this flavour suits a broker that gives this name in CONNECTED."""
+
+    @abstractmethod
+    def route(self, name: str, topic: bool) -> Route:
+        """For SEND. Its `destination` also serves as a `reply-to`."""
+
+    @abstractmethod
+    def name_in(self, destination: str) -> str:
+        """The name in the `destination` of a topic's MESSAGE."""
+
+    @abstractmethod
+    def header_name(self, written: str) -> str:
+        """The name of a header, from how the broker writes it."""
+
+    @abstractmethod
+    def weight(self, headers: Mapping[str, str], body: bytes) -> int:
+        """No less than what a MESSAGE takes from a subscription's window."""
+
+    @abstractmethod
+    def is_text(self, headers: dict[str, str]) -> bool: ...
+
+    @abstractmethod
+    def native_id(self, headers: Mapping[str, str]) -> str:
+        """The same on each delivery."""
+
+    def note_returned(self, acks: Iterable[str]) -> None:
+        """These were handed to the core, and are going back."""
+        return
+
+    def was_delivered(self, headers: Mapping[str, str]) -> bool:
+        return headers.get("redelivered") == "true"
+
+    @abstractmethod
+    def check_size(self, head_bytes: int, body_bytes: int) -> None:
+        """Raises `Invalid`, naming the limit, for a large message that the broker cannot hold."""
+
+    @abstractmethod
+    async def reply_route(self, reply_to: str) -> Route | None:
+        """Where a native caller waits. None if it has gone, or named something it should not."""
+
+    @abstractmethod
+    async def queue_source(self, name: str) -> Route:
+        """For SUBSCRIBE. May raise `Refused`."""
+
+    @abstractmethod
+    async def topic_source(self, pattern: str, key: str) -> Route:
+        """For SUBSCRIBE; `key` is unique to the subscription. May raise `Refused`."""
+
+    @abstractmethod
+    async def catch_up_queue(self, name: str, feed: Progress) -> None: ...
+
+    @abstractmethod
+    async def catch_up_topic(self, key: str, feed: Progress) -> None: ...
+
+    async def fix_order(self, name: str) -> None:
+        """Make a queue's transient messages go before persistent ones that are yet to be sent."""
+        return
+
+    @abstractmethod
+    async def declare(self, name: str, spec: QueueSpec, temporary: bool) -> None: ...
+
+    @abstractmethod
+    async def find(self, name: str, likely: bool) -> QueueInfo | None:
+        """If the broker will not say, the queue is taken to exist if that is `likely`."""
+
+    @abstractmethod
+    async def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def queues(self) -> list[str] | None: ...
