@@ -15,6 +15,7 @@ from proxy.backends.kafka.claims import Claims
 from proxy.backends.kafka.clients import Clients
 from proxy.backends.kafka.cluster import Cluster, Topic
 from proxy.backends.kafka.fetcher import Fetcher
+from proxy.backends.kafka.ledger import Ledger
 from proxy.backends.kafka.link import Link
 from proxy.backends.kafka.mailboxes import Mailbox, Mailboxes
 from proxy.backends.kafka.names import Names
@@ -78,7 +79,7 @@ class KafkaBackend(Backend):
 
     async def _wire(self, link: Link, clients: Clients, fetcher: Fetcher) -> None:
         names, options = self._names, self._options
-        cluster = self._cluster = Cluster(link, clients.admin, options, names.group)
+        cluster = self._cluster = Cluster(link, clients, options, names.group)
         self._catalog = Catalog(link, cluster, clients.producer, names, options.partitions)
         records = Records(names, self._replies, self._catalog.topic_name)
         self._publisher = Publisher(
@@ -100,7 +101,8 @@ class KafkaBackend(Backend):
         await self._mailboxes.attach(link, cluster, fetcher, records, replies)
         self._claims = Claims(link, self._publisher, names.claims, self._member)
         await self._claims.join(cluster, fetcher)
-        self._queues = Queues(link, cluster, fetcher, self._claims, records)
+        self._ledger = Ledger(link, cluster, self._catalog, self._claims)
+        self._queues = Queues(link, cluster, fetcher, self._claims, records, self._ledger)
         self._topics = Topics(link, cluster, fetcher, records, names)
 
     async def _shared_topic(self, name: str, settings: Mapping[str, object]) -> Topic:
@@ -139,6 +141,7 @@ class KafkaBackend(Backend):
     async def _leave(self) -> None:
         await clock.gather(feed.close() for feed in list(self._queues.feeds.values()))
         await self._claims.leave()
+        await self._ledger.trim()
 
     def _check(self) -> Link:
         if self._link is None or not self._connected:
@@ -199,18 +202,20 @@ class KafkaBackend(Backend):
             if feed := self._queues.feeds.get(name):
                 await feed.close()
             if await self._cluster.is_own(topic.name):
-                await self._cluster.delete(topic)
+                async with self._ledger.trimming:
+                    await self._cluster.delete(topic)
                 self._catalog.known.pop(name, None)
             else:
                 with suppress(NotFound):
-                    await self._queues.ledger.skip_to_end(topic)
+                    await self._ledger.skip_to_end(topic)
 
     async def list_queues(self) -> list[str]:
         """A topic that the proxy neither made nor has read is somebody else's business."""
         self._check()
-        read = {topic for topic, _ in await self._cluster.committed(None)}
+        partitions = await self._catalog.partitions()
+        read = {topic for topic, _ in await self._cluster.committed(partitions)}
         queues = []
-        for topic in await self._cluster.topic_names():
+        for topic in sorted({topic for topic, _ in partitions}):
             queue = self._names.queue_in(topic)
             if queue is not None and (topic in read or await self._cluster.is_own(topic)):
                 queues.append(queue)

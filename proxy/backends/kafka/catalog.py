@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from confluent_kafka import KafkaException, Producer
 
-from proxy.backends.kafka.cluster import Cluster, Topic
+from proxy.backends.kafka.cluster import Cluster, Partition, Topic
 from proxy.backends.kafka.link import Link
 from proxy.backends.kafka.names import Names
 from proxy.core import clock
@@ -54,6 +54,10 @@ class Catalog:
                 if "collides" not in str(refusal):
                     raise
         return await self._create(queue, safe)
+
+    async def partitions(self) -> list[Partition]:
+        """Of all the topics that have the tenant's prefix."""
+        return [each for each in await self._cluster.partitions() if self._names.covers(each[0])]
 
     async def _look_up(self, name: str) -> Topic | None:
         try:

@@ -1,17 +1,18 @@
 """A tenant's librdkafka clients. Making and closing them blocks, so that is done on a thread."""
 
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 
-from proxy.backends.kafka import fetcher
-from proxy.backends.kafka.link import REQUEST_SECONDS, Link, cause, translate
+from proxy.backends.kafka.link import REQUEST_SECONDS, STEP_SECONDS, Link, cause, translate
 from proxy.backends.kafka.options import KafkaOptions
 from proxy.core.errors import Invalid, ProxyError, Unavailable
+from proxy.core.settings import MIB
 
 CONNECT_SECONDS = 10
 
@@ -25,6 +26,17 @@ _PRODUCER = {
     "queue.buffering.max.messages": 0,
     "queue.buffering.max.kbytes": 2**31 - 1,
     "message.timeout.ms": 0,
+}
+_CONSUMER = {
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "enable.partition.eof": True,
+    "auto.offset.reset": "error",
+    "isolation.level": "read_committed",
+    "fetch.error.backoff.ms": 20,
+    "fetch.queue.backoff.ms": 5,
+    "fetch.max.bytes": 16 * MIB,
+    "queued.max.messages.kbytes": 8 * 1024,
 }
 _DECISIVE = {KafkaError._ALL_BROKERS_DOWN, KafkaError._AUTHENTICATION}
 
@@ -40,6 +52,7 @@ class Clients:
         self._options = options
         self._producing = {**settings, **_PRODUCER, "message.max.bytes": options.max_message_bytes}
         self._errors: list[KafkaError] = []
+        self._reading_offsets = threading.Lock()
         self._closers: list[Callable[[], object]] = []
 
     def open(self, group: str) -> None:
@@ -50,15 +63,8 @@ class Clients:
                 {**self._settings, "socket.timeout.ms": REQUEST_SECONDS * 1000}
             )
             self._closers.append(lambda: self.admin.__exit__(None, None, None))
-            self.consumer = Consumer(
-                {
-                    **self._settings,
-                    **fetcher.SETTINGS,
-                    "group.id": group,  # Required, though it never joins.
-                    "fetch.wait.max.ms": self._options.fetch_wait_ms,
-                }
-            )
-            self._closers.append(self.consumer.close)
+            self.consumer = self._consumer(group)
+            self._offset_reader = self._consumer(group)
         except KafkaException as exception:
             raise Invalid(f"Kafka: {cause(exception).str()}") from None
 
@@ -66,6 +72,14 @@ class Clients:
         return self._producer(
             {"transactional.id": identity, "transaction.timeout.ms": REQUEST_SECONDS * 1000}
         )
+
+    def committed(self, partitions: list[TopicPartition]) -> list[TopicPartition]:
+        # Not the admin client's call: librdkafka 2.16 crashes in it if the coordinator has moved.
+        with self._reading_offsets:
+            self._link.check()
+            while self._offset_reader.poll(0) is not None:  # Errors would pile up.
+                pass
+            return self._offset_reader.committed(partitions, timeout=STEP_SECONDS)
 
     def outage(self) -> ProxyError | None:
         """Whether the producer's polls have shown the cluster to be out of reach."""
@@ -94,6 +108,13 @@ class Clients:
         producer = Producer({**self._producing, **settings})
         self._closers += [producer.close, producer.purge]
         return producer
+
+    def _consumer(self, group: str) -> Consumer:
+        """It never joins the group."""
+        own = {"group.id": group, "fetch.wait.max.ms": self._options.fetch_wait_ms}
+        consumer = Consumer({**self._settings, **_CONSUMER, **own})
+        self._closers.append(consumer.close)
+        return consumer
 
     def _await_broker(self) -> None:
         deadline = time.monotonic() + CONNECT_SECONDS

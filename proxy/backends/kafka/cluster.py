@@ -12,11 +12,12 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType
+from confluent_kafka.admin import ConfigResource, OffsetSpec, ResourceType
 from confluent_kafka.cimpl import NewTopic
 from twisted.internet.defer import DeferredSemaphore
 
-from proxy.backends.kafka.link import REQUEST_SECONDS, Link, cause, translate
+from proxy.backends.kafka.clients import Clients
+from proxy.backends.kafka.link import REQUEST_SECONDS, STEP_SECONDS, Link, cause, translate
 from proxy.backends.kafka.options import KafkaOptions
 from proxy.core import clock
 from proxy.core.errors import Forbidden, NotFound
@@ -37,6 +38,7 @@ _PASSING = {
     KafkaError.NOT_LEADER_FOR_PARTITION,
     KafkaError.OFFSET_NOT_AVAILABLE,
     KafkaError.THROTTLING_QUOTA_EXCEEDED,
+    KafkaError._TIMED_OUT,
     KafkaError._TRANSPORT,
 }
 
@@ -58,9 +60,10 @@ class Commit(NamedTuple):
 
 
 class Cluster:
-    def __init__(self, link: Link, admin: AdminClient, options: KafkaOptions, group: str) -> None:
+    def __init__(self, link: Link, clients: Clients, options: KafkaOptions, group: str) -> None:
         self._link = link
-        self._admin: Any = admin
+        self._clients = clients
+        self._admin: Any = clients.admin
         self._options = options
         self._group = group
         # A broker takes a connection's requests one by one: keep the line short for quick ones.
@@ -96,14 +99,13 @@ class Cluster:
                 changed.append(topic)
         return changed
 
-    async def topic_names(self) -> list[str]:
-        try:
-            listing = await self._link.in_thread(
-                lambda: self._admin.list_topics(timeout=REQUEST_SECONDS)
-            )
-        except KafkaException as exception:
-            raise translate(cause(exception), "listing topics") from None
-        return list(listing.topics)
+    async def partitions(self) -> list[Partition]:
+        """Of every topic."""
+        listing = await self._ask(
+            "listing topics",
+            lambda: self._link.submit(lambda: self._admin.list_topics(timeout=STEP_SECONDS)),
+        )
+        return [(name, n) for name, topic in listing.topics.items() for n in topic.partitions]
 
     async def create(self, name: str, partitions: int, settings: Mapping[str, object]) -> Topic:
         """Make a topic unless it exists, and wait until it can be used."""
@@ -164,6 +166,7 @@ class Cluster:
         await self._ask(
             f"trimming {position.topic}",
             lambda: _only(self._admin.delete_records([position])),
+            patience=0,  # By a second try, the name could be another topic's.
         )
 
     async def starts(self, partitions: Iterable[Partition]) -> list[int]:
@@ -184,12 +187,14 @@ class Cluster:
         offset: int = (await self._locate(partition, since)).offset
         return end if offset < 0 else offset
 
-    async def committed(self, partitions: Iterable[Partition] | None) -> dict[Partition, Commit]:
-        """The commits that exist for these partitions, or for any."""
-        wanted = None if partitions is None else [TopicPartition(*each) for each in partitions]
-        request = [ConsumerGroupTopicPartitions(self._group, wanted)]
-        found = await self._ask_group(
-            "reading", lambda: _only(self._admin.list_consumer_group_offsets(request))
+    async def committed(self, partitions: Iterable[Partition]) -> dict[Partition, Commit]:
+        """The commits that exist for these partitions."""
+        if not (wanted := [TopicPartition(*each) for each in partitions]):
+            return {}
+        found = await self._ask(
+            f"reading the offsets of group {self._group}",
+            lambda: self._link.submit(lambda: self._clients.committed(wanted)),
+            _check_partitions,
         )
         return {
             (each.topic, each.partition): Commit(each.offset, each.metadata or "")
@@ -201,8 +206,10 @@ class Cluster:
         if commits:
             positions = [TopicPartition(*where, *commit) for where, commit in commits.items()]
             request = [ConsumerGroupTopicPartitions(self._group, positions)]
-            await self._ask_group(
-                "committing", lambda: _only(self._admin.alter_consumer_group_offsets(request))
+            await self._ask(
+                f"committing the offsets of group {self._group}",
+                lambda: _only(self._admin.alter_consumer_group_offsets(request)),
+                lambda answer: _check_partitions(answer.topic_partitions),
             )
 
     async def _locate(self, partition: Partition, spec: Any) -> Any:
@@ -212,25 +219,16 @@ class Cluster:
             lambda: _only(self._admin.list_offsets({position: spec})),
         )
 
-    async def _ask_group(self, doing: str, request: Callable[[], Future[Any]]) -> Any:
-        def check(answer: Any) -> None:
-            for each in answer.topic_partitions:
-                # A topic that has just been deleted has no offsets to keep.
-                if each.error and each.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
-                    raise KafkaException(each.error)
-
-        answer = await self._ask(f"{doing} the offsets of group {self._group}", request, check)
-        return answer.topic_partitions
-
     async def _ask(
         self,
         doing: str,
         request: Callable[[], Future[Any]],
         check: Callable[[Any], None] = lambda answer: None,
         harmless: int | None = None,
+        patience: float = REQUEST_SECONDS,
     ) -> Any:
         """Make a request, and again for as long as leaders are on the move."""
-        deadline = time.monotonic() + REQUEST_SECONDS
+        deadline = time.monotonic() + patience
         pause = 0.002
         while True:
             self._link.check()
@@ -251,6 +249,13 @@ class Cluster:
 def _only(futures: Mapping[Any, Future[Any]]) -> Future[Any]:
     [future] = futures.values()
     return future
+
+
+def _check_partitions(partitions: list[TopicPartition]) -> None:
+    for each in partitions:
+        # A topic that has just been deleted has no offsets to keep.
+        if each.error and each.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+            raise KafkaException(each.error)
 
 
 def _topic(description: Any) -> Topic:

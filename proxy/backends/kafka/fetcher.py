@@ -19,18 +19,6 @@ from proxy.core import clock
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.settings import MIB
 
-SETTINGS = {
-    "enable.auto.commit": False,
-    "enable.auto.offset.store": False,
-    "enable.partition.eof": True,
-    "auto.offset.reset": "error",
-    "isolation.level": "read_committed",
-    "fetch.error.backoff.ms": 20,
-    "fetch.queue.backoff.ms": 5,
-    "fetch.max.bytes": 16 * MIB,
-    "queued.max.messages.kbytes": 8 * 1024,
-}
-
 READ_AHEAD_BYTES = 16 * MIB
 TOTAL_READ_AHEAD_BYTES = 128 * MIB
 _RECORD_OVERHEAD = 512

@@ -7,8 +7,9 @@ import time
 
 from twisted.internet.defer import DeferredLock
 
+from proxy.backends.kafka.catalog import Catalog
 from proxy.backends.kafka.claims import Claims
-from proxy.backends.kafka.cluster import Cluster, Commit, Partition, Topic
+from proxy.backends.kafka.cluster import Cluster, Commit, Topic
 from proxy.backends.kafka.link import Link
 from proxy.backends.kafka.progress import Progress
 from proxy.core import clock
@@ -30,21 +31,23 @@ class Account:
         self.progress = progress
         self.starts = starts
         self.is_own: bool | None = None
-        self.trimming = DeferredLock()
 
 
 class Ledger:
-    def __init__(self, link: Link, cluster: Cluster, claims: Claims) -> None:
+    def __init__(self, link: Link, cluster: Cluster, catalog: Catalog, claims: Claims) -> None:
         self._link = link
         self._cluster = cluster
+        self._catalog = catalog
         self._claims = claims
         self._uncommitted: set[Account] = set()
-        self._untrimmed: set[Account] = set()
+        self._untrimmed: dict[Topic, Account] = {}
         self._committing = DeferredLock()
+        self.trimming = DeferredLock()
+        """Held while a topic is deleted, so that no trim can hit its successor."""
         self._changes = clock.Signal()
         self._renewal_due = time.monotonic()
         link.run(self._keep_committing())
-        link.every(TRIM_SECONDS, self._trim_all)
+        link.every(TRIM_SECONDS, self.trim)
         link.every(FIRST_RENEWAL_SECONDS, self._renew_when_due)
 
     async def read(self, topic: Topic) -> Account:
@@ -79,7 +82,7 @@ class Ledger:
             except ProxyError as error:
                 self._link.fail(error)
                 raise Unavailable(str(error)) from None
-            self._untrimmed |= accounts
+            self._untrimmed |= {account.topic: account for account in accounts}
 
     async def skip_to_end(self, topic: Topic) -> None:
         """Empty a queue without touching its topic."""
@@ -89,19 +92,18 @@ class Ledger:
                 {at: Commit(end, "") for at, end in zip(topic.partitions, ends, strict=True)}
             )
 
-    async def trim(self, account: Account) -> None:
-        """Delete settled records if the topic is the proxy's own, so that nothing replays them."""
-        async with account.trimming:
-            self._untrimmed.discard(account)
-            try:
-                await self._trim(account)
-            except ProxyError as error:
-                self._link.check()
-                log.warning("%s", error)
-
-    async def _trim_all(self) -> None:
-        for account in list(self._untrimmed):
-            await self.trim(account)
+    async def trim(self) -> None:
+        """Delete settled records from the proxy's own topics, so that nothing can replay them."""
+        for topic in list(self._untrimmed):
+            async with self.trimming:
+                try:
+                    if account := self._untrimmed.pop(topic, None):
+                        await self._trim(account)
+                except ProxyError as error:
+                    self._link.check()
+                    log.warning("%s", error)
+        async with self.trimming:  # One may still be under way.
+            pass
 
     async def _trim(self, account: Account) -> None:
         topic = account.topic
@@ -129,7 +131,7 @@ class Ledger:
 
     async def _renew(self) -> None:
         """Commit idle queues' offsets again, since Kafka forgets those that are a week old."""
-        partitions: list[Partition] = list(await self._cluster.committed(None))
+        partitions = await self._cluster.committed(await self._catalog.partitions())
         topics = list({topic for topic, _ in partitions})
         with self._claims.wanting(*topics):
             await self._claims.speak()

@@ -14,6 +14,8 @@ from proxy.core.errors import Forbidden, Invalid, NotFound, ProxyError, Unauthor
 T = TypeVar("T")
 
 REQUEST_SECONDS = 20
+STEP_SECONDS = 3
+"""The longest that one call may block a thread, and so delay the end of a link."""
 
 _REFUSALS: dict[int, type[ProxyError]] = {
     KafkaError._AUTHENTICATION: Unauthorized,
@@ -92,9 +94,12 @@ class Link:
     def result(self, future: Future[T]) -> Deferred[T]:
         return self.watch(on_reactor(future))
 
-    def in_thread(self, blocking: Callable[[], T]) -> Deferred[T]:
+    def submit(self, blocking: Callable[[], T]) -> Future[T]:
         self.check()
-        return self.result(self._workers.submit(blocking))
+        return self._workers.submit(blocking)
+
+    def in_thread(self, blocking: Callable[[], T]) -> Deferred[T]:
+        return self.result(self.submit(blocking))
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
         """Do background work that the link cannot do without."""

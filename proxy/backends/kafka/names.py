@@ -46,6 +46,9 @@ class Names:
         queue = _ESCAPE.sub(lambda m: bytes([int(m[1], 16)]), escaped).decode(errors="replace")
         return queue if queue and topic in self.spellings(queue) else None
 
+    def covers(self, topic: str) -> bool:
+        return topic.startswith(self._prefix)
+
     def _spell(self, queue: str, unwanted: re.Pattern[bytes]) -> str:
         raw = queue.encode()
         topic = self._prefix + unwanted.sub(lambda m: b"--%02X" % m[0][0], raw).decode()

@@ -13,7 +13,7 @@ from twisted.internet.interfaces import IDelayedCall
 
 from proxy.backends.kafka.catalog import Catalog
 from proxy.backends.kafka.clients import Clients
-from proxy.backends.kafka.link import REQUEST_SECONDS, Link, cause, translate
+from proxy.backends.kafka.link import REQUEST_SECONDS, STEP_SECONDS, Link, cause, translate
 from proxy.backends.kafka.records import Record, Records, Route, key_of, native_route
 from proxy.core import clock
 from proxy.core.address import NATIVE, QUEUE, Address, is_temporary
@@ -232,7 +232,7 @@ class Publisher:
 
     def _begin(self, producer: Producer, topics: set[str]) -> None:
         for topic in topics:
-            producer.list_topics(topic, timeout=REQUEST_SECONDS)
+            producer.list_topics(topic, timeout=STEP_SECONDS)
         producer.begin_transaction()
 
     def _end(self, producer: Producer, batch: Batch) -> None:

@@ -39,14 +39,20 @@ class Queues:
     """The feeds that are open, and what they work with."""
 
     def __init__(
-        self, link: Link, cluster: Cluster, fetcher: Fetcher, claims: Claims, records: Records
+        self,
+        link: Link,
+        cluster: Cluster,
+        fetcher: Fetcher,
+        claims: Claims,
+        records: Records,
+        ledger: Ledger,
     ) -> None:
         self.link = link
         self.cluster = cluster
         self.fetcher = fetcher
         self.claims = claims
         self.records = records
-        self.ledger = Ledger(link, cluster, claims)
+        self.ledger = ledger
         self.feeds: dict[str, QueueFeed] = {}
         link.every(CHECK_SECONDS, self._check_topics)
 
@@ -113,8 +119,6 @@ class QueueFeed(WindowedFeed):
             lane.ahead.clear()
         with suppress(ProxyError), self._claim:
             await self._queues.ledger.commit()
-            if self.account is not None:
-                await self._queues.ledger.trim(self.account)
         if self._queues.feeds.get(self._address.key) is self:
             del self._queues.feeds[self._address.key]
 
