@@ -452,3 +452,42 @@ class TestPlainSockets:
         assert driver.publish((work, [request.message])) == []
         worker.send(b"re " + worker.recv())
         assert caller.recv() == b"re 2"
+
+
+class TestThroughTheProxy:
+    @pytest.fixture
+    def client(self, hub, start_proxy):
+        return start_proxy(url=hub.url, prefix=PREFIX).stomp()
+
+    def test_stomp_clients_and_plain_sockets_exchange_messages_and_calls(self, hub, dial, client):
+        client.subscribe("/queue/inbox")
+        dial(hub, "queue_in", zmq.PUSH).send(b"pushed")
+        assert client.message().body == b"pushed"
+
+        client.send("/queue/outbox", "pulled")
+        assert dial(hub, "queue_out", zmq.PULL).recv() == b"pulled"
+
+        client.subscribe("/topic/prices.*")
+        publisher = dial(hub, "topics_in", zmq.XPUB)
+        publisher.recv()
+        publisher.send_multipart([b"prices.eu", b"7"])
+        assert client.message()["destination"] == "/topic/prices.eu"
+
+        worker = dial(hub, "requests_out", zmq.REP)
+        client.send("/queue/work", "ping", reply_to="/temp-queue/a", correlation_id="c")
+        worker.send(worker.recv().upper())
+        answer = client.message()
+        assert (answer.body, answer["correlation-id"]) == (b"PING", "c")
+
+        client.subscribe("/queue/calls")
+        caller = dial(hub, "requests_in", zmq.REQ)
+        caller.send(b"ping")
+        client.send(client.message()["reply-to"], "pong")
+        assert caller.recv() == b"pong"
+
+    def test_a_call_is_answered_by_a_worker_on_another_proxy(self, hub, start_proxy, client):
+        worker = start_proxy(url=hub.url, prefix=PREFIX).stomp()
+        worker.subscribe("/queue/remote")
+        client.send("/queue/remote", "ping", reply_to="/temp-queue/a")
+        worker.send(worker.message()["reply-to"], "pong")
+        assert client.message().text == "pong"
