@@ -134,6 +134,8 @@ class Outlet:
         self._sent += self._waiting
         self._waiting = 0
         soon(self.flush)
+        if self._tcp.disconnecting:  # A wrapper is hanging up, which waits for us to leave.
+            self._tcp.unregisterProducer()
 
     def stopProducing(self) -> None:
         """The connection is gone. Call this from `connectionLost` too."""
