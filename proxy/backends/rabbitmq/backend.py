@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -18,12 +17,12 @@ from proxy.backends.rabbitmq.publisher import Publisher
 from proxy.backends.rabbitmq.settings import Settings
 from proxy.backends.rabbitmq.topics import Topics
 from proxy.backends.rabbitmq.topology import NativeExchanges, Queues
-from proxy.core.address import is_temporary, queue_address
+from proxy.backends.rabbitmq.upkeep import Upkeep
+from proxy.core.address import is_temporary
 from proxy.core.backend import (
     Backend,
     BackendContext,
     Bounce,
-    Delivery,
     Feed,
     Parcel,
     QueueInfo,
@@ -59,7 +58,6 @@ class RabbitMQ(Backend):
         self._management = Management(url, settings, context.config_dir) if url else None
         self._session: _Session | None = None
         self._dialling: Link | None = None
-        self._delivery_limits: dict[str, int] = {}
 
     async def connect(self, lost: Callable[[ProxyError], None]) -> None:
         problems: list[ProxyError] = []
@@ -108,8 +106,10 @@ class RabbitMQ(Backend):
     async def consume(self, queue: str, window: int, reader: QueueReader) -> Feed:
         session = self._connected()
         channel = await session.link.feed_channel()
-        renew = partial(self._renew_if_worn, queue)
-        feed = QueueFeed(channel, self._names.queue(queue), self._translator, reader, renew)
+        upkeep = Upkeep(
+            queue, self._queues, session.publisher, self._settings.options.delivery_limit
+        )
+        feed = QueueFeed(channel, self._names.queue(queue), self._translator, reader, upkeep)
         await feed.open(window)
         session.feeds.add(feed)
         return feed
@@ -119,35 +119,18 @@ class RabbitMQ(Backend):
 
     async def declare_queue(self, name: str, spec: QueueSpec) -> None:
         await self._queues.declare(name, spec)
-        if spec.queue_type == "quorum" and spec.delivery_limit is not None:
-            self._delivery_limits[name] = spec.delivery_limit
 
     async def find_queue(self, name: str) -> QueueInfo | None:
         return await self._queues.find(name)
 
     async def delete_queue(self, name: str) -> None:
         await self._queues.delete(name)
-        self._delivery_limits.pop(name, None)
 
     async def list_queues(self) -> list[str] | None:
         if self._management is None:
             return None
         names = map(self._names.own, await self._management.queues())
         return [name for name in names if name is not None and not is_temporary(name)]
-
-    async def _renew_if_worn(self, queue: str, feed: Feed, deliveries: list[Delivery]) -> None:
-        """Put fresh copies at the end of a quorum queue rather than give back too often.
-
-        It counts each return, and drops a message after too many. No other queue counts past 1.
-        """
-        usual = self._settings.options.delivery_limit
-        declared = self._delivery_limits.get(queue)
-        worn = max(2, usual * 3 // 4) if declared is None else min(declared, usual) * 3 // 4
-        if any(delivery.attempts >= worn for delivery in deliveries):
-            copies = self.publish([(queue_address(queue), [each.message for each in deliveries])])
-            bounces = await within(_CLOSE_SECONDS, copies, "renewing messages")
-            refused = {bounce.message for bounce in bounces}
-            feed.settle([each for each in deliveries if each.message not in refused])
 
     def _connected(self) -> _Session:
         if self._session is None or self._session.link.error:

@@ -15,9 +15,10 @@ from twisted.python.failure import Failure
 from proxy import __version__
 from proxy.backends.rabbitmq.settings import Settings
 from proxy.core import errors
-from proxy.core.clock import cancel, later, within
+from proxy.core.clock import within
 from proxy.core.errors import Invalid, ProxyError, Unavailable
 from proxy.net.dial import CONNECT_SECONDS, dial
+from proxy.net.heartbeat import Heartbeat
 from proxy.net.outlet import Outlet, socket_transport
 from proxy.wire import amqp
 from proxy.wire.amqp import Ack, AmqpError, Deliver, spec
@@ -28,7 +29,6 @@ _FRAME_BYTES = 128 * 1024
 # RabbitMQ does not keep a header frame within the agreed size once it has added to it.
 _LARGEST_FRAME = 16 * 1024 * 1024
 _LARGEST_BODY = 2**31
-_SILENT_TICKS = 4
 _CLOSE_SECONDS = 3
 _CAPABILITIES = (
     "authentication_failure_close",
@@ -134,19 +134,19 @@ class Connection(Protocol):
         self._parser = amqp.Parser(_LARGEST_FRAME, _LARGEST_BODY)
         self._channels: dict[int, Channel] = {}
         self._free_numbers: deque[int] = deque()
-        self._opened: Deferred[None] = Deferred()
+        self._greeted: Deferred[None] = Deferred()  # the handshake is over, one way or the other
         self._gone: Deferred[None] = Deferred()
         self._outlet: Outlet | None = None
-        self._timer: Any = None
-        self._silent_ticks = 0
+        self._heartbeat: Heartbeat | None = None
 
     async def open(self) -> None:
         host, port = self.address
         try:
             await dial(host, port, self, self._settings.tls.get(host))
-            await within(CONNECT_SECONDS, self._opened, self._name)
+            await within(CONNECT_SECONDS, self._greeted, self._name)
+            if self.error:
+                raise self.error
         except BaseException:
-            self._opened.addErrback(_ignore)
             self.abort(Unavailable(f"gave up on {self._name}"))
             raise
 
@@ -162,7 +162,8 @@ class Connection(Protocol):
         if self.error is not None:
             return
         self.error = error
-        cancel(self._timer)
+        if self._heartbeat:
+            self._heartbeat.stop()
         if self._outlet:
             self._outlet.flush()
             self._outlet.stopProducing()
@@ -170,8 +171,8 @@ class Connection(Protocol):
         self.on_lost(error)
         for channel in list(self._channels.values()):
             channel.end(error)
-        if not self._opened.called:
-            self._opened.errback(error)
+        if not self._greeted.called:
+            self._greeted.callback(None)
         self._gone.callback(None)
 
     @property
@@ -209,12 +210,15 @@ class Connection(Protocol):
     def connectionMade(self) -> None:
         self._outlet = Outlet(self.transport)
         self.write(amqp.PROTOCOL_HEADER)
+        if self.error:  # It was given up while dialling.
+            socket_transport(self.transport).abortConnection()
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
         self.abort(Unavailable(f"lost {self._name}: {reason.getErrorMessage()}"))
 
     def dataReceived(self, data: bytes) -> None:
-        self._silent_ticks = 0
+        if self._heartbeat:
+            self._heartbeat.heard = True
         self._parser.feed(data)
         channels = self._channels
         try:
@@ -237,7 +241,7 @@ class Connection(Protocol):
             case spec.Connection.Tune():
                 self._tune(method)
             case spec.Connection.OpenOk():
-                self._opened.callback(None)
+                self._greeted.callback(None)
             case spec.Connection.Blocked():
                 self.blocked = True
                 log.warning("%s holds back all sends: %s", self._name, method.reason)
@@ -246,7 +250,7 @@ class Connection(Protocol):
                 log.info("%s takes sends again", self._name)
             case spec.Connection.Close():
                 self.send(0, spec.Connection.CloseOk())
-                refused = not self._opened.called and method.reply_code in (403, 530)
+                refused = not self._greeted.called and method.reply_code in (403, 530)
                 kind = errors.Unauthorized if refused else Unavailable
                 self.abort(kind(f"{self._name}: {method.reply_text!s}"))
             case spec.Connection.CloseOk():
@@ -270,13 +274,9 @@ class Connection(Protocol):
         heartbeat = self._settings.options.heartbeat
         self.send(0, spec.Connection.TuneOk(channel_max, self.frame_max, heartbeat))
         self.send(0, spec.Connection.Open(self._settings.virtual_host))
-        self._timer = later(heartbeat / 2, self._tick)
-
-    def _tick(self) -> None:
-        """Counts ticks and not seconds, so that a stall of our own is not blamed on the broker."""
-        self._silent_ticks += 1
-        if self._silent_ticks > _SILENT_TICKS:
-            self.abort(Unavailable(f"{self._name} has stopped sending heartbeats"))
-        else:
-            self.write(amqp.HEARTBEAT)
-            self._timer = later(self._settings.options.heartbeat / 2, self._tick)
+        self._heartbeat = Heartbeat(
+            heartbeat / 2,
+            heartbeat * 2,
+            beat=lambda: self.write(amqp.HEARTBEAT),
+            dead=lambda: self.abort(Unavailable(f"{self._name} has stopped sending heartbeats")),
+        )

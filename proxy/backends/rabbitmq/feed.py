@@ -1,12 +1,12 @@
 """A queue's feed: a channel of its own, with one consumer."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 from proxy.backends.rabbitmq.connection import Channel
 from proxy.backends.rabbitmq.inflow import Inflow
 from proxy.backends.rabbitmq.messages import Translator
+from proxy.backends.rabbitmq.upkeep import Upkeep
 from proxy.core.backend import Delivery, Feed, QueueReader
 from proxy.core.clock import cancel, later, soon, spawn
 from proxy.core.errors import ProxyError, Unavailable
@@ -16,24 +16,24 @@ _ACK_DELAY_SECONDS = 0.005
 
 
 class QueueFeed(Inflow, Feed):
-    """`before_return` is shown the deliveries that closing is about to give back."""
-
     def __init__(
         self,
         channel: Channel,
         queue: str,
         translator: Translator,
         reader: QueueReader,
-        before_return: Callable[["QueueFeed", list[Delivery]], Awaitable[None]],
+        upkeep: Upkeep,
     ) -> None:
         super().__init__(channel, queue)
         self._translator = translator
         self._reader = reader
-        self._before_return = before_return
+        self._upkeep = upkeep
         self._window = 0
         self._prefetch = 0
         self._consumers = 0  # how many there have been; the number is the tag of the present one
         self._changing = True
+        self._may_overlap: bool | None = None
+        self._holding_acks = False
         self._closing = False
         self._out: dict[int, Delivery] = {}
         self._settled: list[int] = []  # tags that the broker has not been told of
@@ -88,14 +88,13 @@ class QueueFeed(Inflow, Feed):
         self._closing = True
         self._channel.on_end = lambda error: None
         with suppress(ProxyError):
-            # Once that is answered, nothing more is on its way.
             await self._channel.call(spec.Basic.Cancel(str(self._consumers)))
             self._take(len(self._arrived))
-            await self._before_return(self, list(self._out.values()))
-            self._send_acks()
-            if self._out:
-                # From RabbitMQ 4.3 this, unlike closing, does not count against a delivery limit.
-                self._send(spec.Basic.Nack(max(self._out), multiple=True, requeue=True))
+            self.settle(await self._upkeep.renew_if_worn(list(self._out.values())))
+        self._send_acks()
+        if self._out:
+            # From RabbitMQ 4.3 this, unlike closing, does not count against a delivery limit.
+            self._send(spec.Basic.Nack(max(self._out), multiple=True, requeue=True))
         self._out.clear()
         await self._channel.close()
 
@@ -120,6 +119,8 @@ class QueueFeed(Inflow, Feed):
     def _send_acks(self) -> None:
         cancel(self._ack_timer)
         self._ack_timer = None
+        if self._holding_acks and not self._closing:
+            return
         tags, self._settled = self._settled, []
         if not tags or self._channel.error:
             return
@@ -141,24 +142,41 @@ class QueueFeed(Inflow, Feed):
         return not self._closing and not self._prefetch // 4 < self._window <= self._prefetch
 
     async def _change_prefetch(self) -> None:
-        with suppress(ProxyError):
+        """A consumer's prefetch is fixed, so a new one takes over. What is out stays valid."""
+        try:
+            if self._may_overlap is None:
+                self._may_overlap = not await self._upkeep.outlives_its_consumers()
             while self._prefetch_is_off():
-                await self._consume()
+                old = spec.Basic.Cancel(str(self._consumers))
+                if self._may_overlap:  # An auto-delete queue must never be without one.
+                    await self._consume()
+                    self._channel.ask(old)
+                else:
+                    await self._stop(old)
+                    if not self._closing:
+                        await self._consume()
+        except ProxyError:
+            self._give_up()
         self._changing = False
 
-    async def _consume(self) -> None:
-        """A consumer's prefetch is fixed, so a new one takes over from the last.
+    async def _stop(self, consumer: Any) -> None:
+        """A quorum queue takes back what is on its way to a cancelled consumer.
 
-        It starts first, or an auto-delete queue would go. What the old one has out stays valid.
+        That counts as a delivery, and a second consumer would get ahead of it. So let it arrive.
         """
-        channel, old = self._channel, self._consumers
+        self._holding_acks = True
+        try:
+            await self._flush_queue()
+            await self._channel.call(consumer)
+        finally:
+            self._holding_acks = False
+            soon(self._send_acks)
+
+    async def _consume(self) -> None:
         self._consumers += 1
         self._prefetch = self._window
-        channel.ask(spec.Basic.Qos(prefetch_count=self._prefetch))
-        started = channel.call(spec.Basic.Consume(0, self._queue, str(self._consumers)))
-        if old:
-            channel.ask(spec.Basic.Cancel(str(old)))
-        await started
+        self._channel.ask(spec.Basic.Qos(prefetch_count=self._prefetch))
+        await self._channel.call(spec.Basic.Consume(0, self._queue, str(self._consumers)))
 
     def _cancelled(self) -> None:
         # If the queue is gone, the broker now closes the channel and says so.
@@ -168,9 +186,10 @@ class QueueFeed(Inflow, Feed):
 
     def _give_up(self) -> None:
         if not self._closing:
+            self._closing = True
             self._send_acks()
             self._channel.close()
-            self._ended(Unavailable("RabbitMQ cancelled the consumer"))
+            self._ended(Unavailable("RabbitMQ has ended the consumer"))
 
     def _ended(self, error: ProxyError) -> None:
         self._closing = True

@@ -40,6 +40,13 @@ class Inflow(ABC):
         else:
             self._cancelled()
 
+    async def _flush_queue(self) -> Any:
+        """Wait for all that the queue has sent so far, and give its counts."""
+        counts = await self._channel.call(spec.Queue.Declare(0, self._queue, passive=True))
+        # That answer overtakes the deliveries that the queue made while it was asked.
+        await self._channel.round_trip()
+        return counts
+
     async def catch_up(self) -> None:
         """Wait until the queue is empty, or as many as were in it have come, or no more may."""
         goal = None
@@ -47,9 +54,7 @@ class Inflow(ABC):
         while True:
             before = self._last_tag
             try:
-                queue = await self._channel.call(spec.Queue.Declare(0, self._queue, passive=True))
-                # That answer overtakes the deliveries that the queue made while it was asked.
-                await self._channel.round_trip()
+                queue = await self._flush_queue()
             except ProxyError as error:
                 raise Unavailable(f"the feed is over: {error}") from None
             self._hand_over()

@@ -10,18 +10,19 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import Deferred, maybeDeferred
 
 from proxy.backends.rabbitmq.connection import Channel, Connection
 from proxy.backends.rabbitmq.messages import Translator, id_in
 from proxy.backends.rabbitmq.names import Names
 from proxy.core.address import NATIVE, TOPIC, Address
 from proxy.core.backend import Bounce, Parcel
+from proxy.core.clock import Signal
 from proxy.core.errors import Invalid, ProxyError, QueueFull
 from proxy.core.message import Message
 from proxy.wire import amqp
@@ -84,6 +85,7 @@ class _Lane:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.unconfirmed: dict[int, _Run] = {}
+        self.emptied = Signal()
         self._sent = 0
         self._confirmed_up_to = 0
         self._last_returned = 0
@@ -134,6 +136,7 @@ class _Lane:
         if self.channel.connection.error:
             for run in set(self.unconfirmed.values()):
                 run.fail(error)
+            self.emptied.fire()
         else:
             numbers = list(self.unconfirmed)
             self._bounce([number for number in numbers if number > self._last_returned], error)
@@ -149,6 +152,8 @@ class _Lane:
         for run, same in groupby(runs):
             if run:
                 run.finish(len(list(same)))
+        if not self.unconfirmed:
+            self.emptied.fire()
 
 
 class Publisher:
@@ -222,14 +227,15 @@ class Publisher:
 
     def _pump(self) -> None:
         out: amqp.Pieces = []
-        while self._waiting and not self._paused:
+        wait: Callable[[], Any] | None = None
+        while self._waiting and not self._paused and wait is None:
             run = self._waiting[0]
             size = len(run.messages[0].body)
             name = _TRIAL if size > self._accepted_bytes else run.route.lane
             last = self._last_lane
             if last and last.unconfirmed and last is not self._lanes.get(name):
-                self._pause(last, out, 0)
-                continue
+                wait = last.channel.round_trip
+                break
             self._waiting.popleft()
             try:
                 lane = self._last_lane = self._lane(name)
@@ -238,29 +244,26 @@ class Publisher:
                 continue
             lane.send(run, out)
             if name == _TRIAL:
-                self._pause(lane, out, size)
+                wait = partial(self._verdict, lane, size)
         self._connection.write(b"".join(out))
-
-    def _pause(self, lane: _Lane, out: amqp.Pieces, size_on_trial: int) -> None:
-        """Send nothing more until the broker has routed or refused all on the lane."""
-
-        def resume(outcome: object) -> None:
-            if lane.channel.error is None:
-                self._accepted_bytes = max(self._accepted_bytes, size_on_trial)
-            self._paused = False
-            self._pump()
-
-        self._connection.write(b"".join(out))
-        out.clear()
-        self._last_lane = None
-        if lane.channel.error is None:
+        if wait:
             self._paused = True
-            lane.channel.round_trip().addBoth(resume)
+            maybeDeferred(wait).addBoth(self._resume)
+
+    async def _verdict(self, lane: _Lane, size: int) -> None:
+        await lane.emptied.wait()
+        if lane.channel.error is None:
+            self._accepted_bytes = size
+
+    def _resume(self, outcome: object) -> None:
+        self._paused = False
+        self._last_lane = None
+        self._pump()
 
     def _lane(self, name: str) -> _Lane:
         lane = self._lanes.get(name)
         if lane is None or lane.channel.error:
-            if len(self._lanes) >= _MAX_IDLE_LANES:
+            if len(self._lanes) >= min(_MAX_IDLE_LANES, self._connection.free_channels):
                 for idle in [key for key, each in self._lanes.items() if not each.unconfirmed]:
                     self._lanes.pop(idle).channel.close()
             lane = self._lanes[name] = _Lane(self._connection.channel())

@@ -152,7 +152,8 @@ def _decode_with_pika(index: int, fields: bytes) -> Any:
         raise AmqpError(f"unknown method {index >> 16}.{index & 0xFFFF}", spec.COMMAND_INVALID)
     method: Any = spec.methods[index]()
     try:
-        method.decode(fields)
+        # pika takes a last string that is cut short; with the spare byte its length gives it away.
+        method.decode(fields + b"\0")
     except Exception:  # pika lets whatever it stumbles over escape
         raise AmqpError(f"{method.NAME} is malformed") from None
     for name, value in vars(method).items():
@@ -164,9 +165,8 @@ def _decode_with_pika(index: int, fields: bytes) -> Any:
             return method
     if isinstance(method, spec.Connection.Start | spec.Connection.StartOk):
         return method
-    # pika neither notices a last string that is cut short nor keeps the types in a table.
     end = len(_fields(method))
-    if hasattr(method, "arguments"):
+    if hasattr(method, "arguments"):  # Read again, as pika does not keep the types.
         method.arguments, end = decode_table(fields, end)
     if end != len(fields):
         raise AmqpError(f"{method.NAME} is malformed")
