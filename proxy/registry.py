@@ -17,8 +17,9 @@ from proxy.core.clock import gather, sleep, soon, spawn, within
 from proxy.core.errors import Conflict, Invalid, NotFound, ProxyError
 from proxy.core.replies import NativeReplies
 from proxy.core.settings import TenantSettings
-from proxy.core.store import Change, Store
+from proxy.core.store import Change
 from proxy.core.tenant import Tenant
+from proxy.store.sql import SqlStore
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def trial_backend(name: str, backend: BackendConfig, config: Config, data_dir: P
 
 
 class Registry:
-    def __init__(self, config: Config, store: Store, workers: int = 1) -> None:
+    def __init__(self, config: Config, store: SqlStore, workers: int = 1) -> None:
         self.workers = workers
         self.store = store
         self.catalog = Catalog(config)
@@ -192,9 +193,12 @@ class Registry:
             return
         old, new = self._applied, self.catalog
         for name, used in self.backends_in_use().items():
-            redial = any(old.backends.get(each) != new.backends.get(each) for each in used)
-            if redial or name not in new.tenants:
+            if name not in new.tenants:
                 await self.tenants.pop(name).stop()
+                continue
+            for backend in used & new.backends.keys():
+                if old.backends.get(backend) != new.backends[backend]:
+                    self.tenants[name].redial(backend)
         self._applied = new
         await gather(self._bring_up(name, settings) for name, settings in new.tenants.items())
 

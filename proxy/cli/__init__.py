@@ -15,6 +15,12 @@ _COMMANDS = {
     "tail": "proxy.cli.messages:tail",
     "call": "proxy.cli.messages:call",
     "passwd": "proxy.cli.passwd:passwd",
+    "status": "proxy.cli.status:status",
+    "reload": "proxy.cli.status:reload",
+    "trace": "proxy.cli.status:trace",
+    "switch": "proxy.cli.switch:switch",
+    "import": "proxy.cli.importing:import_definitions",
+    "zmq-hub": "proxy.backends.zeromq.command:hub_command",
 }
 
 

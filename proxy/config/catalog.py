@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Collection, Iterable, Mapping
 
@@ -21,6 +22,11 @@ class Project(Model):
     settings: TenantSettings
     brokers: list[str]
     token_hash: str
+
+
+def hash_token(token: str) -> str:
+    """Tokens are long and random, so a quick hash is enough."""
+    return hashlib.sha256(token.encode()).hexdigest()
 
 
 def user_key(tenant: str, user: str) -> str:
@@ -57,6 +63,10 @@ class Catalog:
 
     def _of_kind(self, wanted: str) -> list[tuple[str, Json]]:
         return [(name, value) for (kind, name), value in self.records.items() if kind == wanted]
+
+    def project_of(self, token: str) -> str | None:
+        wanted = hash_token(token)
+        return next((id for id, each in self.projects.items() if each.token_hash == wanted), None)
 
     def changed(self, changes: Iterable[Change]) -> Catalog:
         records = {**self.records, **{(kind, name): value for kind, name, value in changes}}

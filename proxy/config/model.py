@@ -17,13 +17,14 @@ from pydantic import (
 )
 
 from proxy.config.endpoint import Endpoint, parse_endpoint
+from proxy.config.http import HttpSettings
 from proxy.core.errors import Invalid
 from proxy.core.passwords import check_hash
 from proxy.core.permissions import compile_pattern
 from proxy.core.settings import DialectName, Limits, TenantSettings, UserSettings
 from proxy.core.topology import Model
 
-STANDARD_PORTS = {"stomp": 61613}
+STANDARD_PORTS = {"stomp": 61613, "http": 15674, "admin": 61680}
 """The listeners of a configuration that lists none."""
 
 
@@ -150,6 +151,7 @@ class Config(Model):
     control_store: Secret | None = Field(None, repr=False)
     log: LogConfig = LogConfig()
     limits: Limits = Limits()
+    http: HttpSettings = HttpSettings()
     listeners: list[ListenerConfig] = [
         ListenerConfig.model_validate(
             {"protocol": protocol, "endpoint": f"tcp:{port}:interface=127.0.0.1"}

@@ -9,18 +9,22 @@ from twisted.internet import defer, endpoints, error, tcp
 from twisted.internet.protocol import Factory
 from twisted.protocols.tls import TLSMemoryBIOFactory
 
+from proxy.admin import create_admin_site
 from proxy.config import Config, ListenerConfig
 from proxy.core.clock import reactor
 from proxy.core.entrance import Entrance, LoginThrottle
 from proxy.core.errors import Invalid
 from proxy.frontends.stomp import StompFactory
 from proxy.registry import Registry
+from proxy.service.http import create_http_site
 from proxy.service.tls import Certificate, load_context
 
 log = logging.getLogger(__name__)
 
 FRONT_ENDS: dict[str, Callable[[Entrance, Registry], Factory]] = {
     "stomp": lambda entrance, registry: StompFactory(entrance),
+    "http": create_http_site,
+    "admin": lambda entrance, registry: create_admin_site(registry),
 }
 
 BACKLOG = 4096

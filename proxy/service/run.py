@@ -43,9 +43,9 @@ class ProxyService(Service):
         return deferred(self._server.stop()).addCallback(lambda _: log.info("stopped"))
 
 
-def serve(file: Path | None, workers: int = 1) -> None:
+def serve(server: Server) -> None:
     """Run until SIGTERM or SIGINT."""
-    service = ProxyService(Server(file, workers))
+    service = ProxyService(server)
     capture_twisted_logs()
     service.startService()
     reactor().addSystemEventTrigger("before", "shutdown", service.stopService)

@@ -7,6 +7,7 @@ from pathlib import Path
 from twisted.internet.defer import DeferredLock
 
 from proxy import __version__
+from proxy.admin.observer import RELOAD, Observer, group_of
 from proxy.config import load_config
 from proxy.config.load import blaming
 from proxy.core.clock import gather, reactor, spawn
@@ -49,6 +50,8 @@ class Server:
             await self._store.open()
             with blaming(self._file):
                 await self.registry.start()
+                Observer(self.registry).start()
+                self._store.answer(RELOAD, self._on_reload_request)
                 tune_collector()
                 for listener in self._listeners:
                     await listener.start(self.registry, self._throttle)
@@ -92,6 +95,10 @@ class Server:
         await gather(listener.stop() for listener in old)
         for listener in new:
             await listener.start(self.registry, self._throttle)
+
+    async def _on_reload_request(self, group: str) -> None:
+        if group == group_of(self.registry):
+            await self.reload()
 
     def _on_hangup(self) -> None:
         spawn(self._reload_and_log())

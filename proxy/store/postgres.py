@@ -204,8 +204,7 @@ class PostgresStore(SqlStore):
     async def _answer(self, subject: str, question: Json) -> list[Json]:
         if subject == _CATCH_UP:
             await self._catch_up()
-        answerer = self._answerers.get(subject)
-        return [await answerer(question)] if answerer else []
+        return await self.ask_self(subject, question)
 
     async def ask(self, subject: str, question: Json) -> list[Json]:
         self._member.require_valid()

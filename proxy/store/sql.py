@@ -100,6 +100,11 @@ class SqlStore(Store):
         else:
             self._answerers[subject] = answerer
 
+    async def ask_self(self, subject: str, question: Json) -> list[Json]:
+        """This proxy's part of `ask`, which needs no database."""
+        answerer = self._answerers.get(subject)
+        return [await answerer(question)] if answerer else []
+
     async def put_delayed(self, scope: str, items: Sequence[Delayed]) -> None:
         # Counting on from the clock keeps the order across restarts, and roughly across proxies.
         first = max(self._added, time.time_ns())

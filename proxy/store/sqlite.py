@@ -63,8 +63,7 @@ class SqliteStore(SqlStore):
         return lambda: None
 
     async def ask(self, subject: str, question: Json) -> list[Json]:
-        answerer = self._answerers.get(subject)
-        return [await answerer(question)] if answerer else []
+        return await self.ask_self(subject, question)
 
     async def acquire(self, lease: str) -> bool:
         return True
