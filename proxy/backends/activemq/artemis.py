@@ -12,7 +12,7 @@ from proxy.backends.activemq.connection import Connection, Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Link, Progress, Route
 from proxy.backends.activemq.names import Names, quoted
 from proxy.core.backend import QueueInfo
-from proxy.core.clock import sleep, within
+from proxy.core.clock import gather, sleep, within
 from proxy.core.errors import Invalid, Unavailable
 from proxy.core.patterns import is_pattern
 from proxy.core.topology import QueueSpec
@@ -23,6 +23,9 @@ _ANSWERS = "activemq.mqproxy.answers"
 _ANSWER_SECONDS = 30
 _POLL_SECONDS = 0.005
 _MAX_IDLE_POLLS = 200
+_INTAKE = 1000
+"""How many new messages a queue takes in at a time."""
+_NO_SUCH_MESSAGE = -1
 _REMEMBERED_RETURNS = 100_000
 _FRAME_OVERHEAD = 80
 """Covers the command and the headers that Artemis writes twice."""
@@ -87,14 +90,15 @@ class _Management:
 
 
 def _waiting(queue: Mapping[str, str]) -> int:
-    busy = int(queue["deliveringCount"]) + int(queue["scheduledCount"])
-    return max(0, int(queue["messageCount"]) - busy)
+    busy = int(queue.get("deliveringCount", 0)) + int(queue.get("scheduledCount", 0))
+    return max(0, int(queue.get("messageCount", 0)) - busy)
 
 
 class Artemis(Flavour):
     window_header = "consumer-window-size"
     least_weight = 200
     keeps_one_order = True
+    needs_prodding = False
     carries_priority = False
 
     def __init__(self, prefix: str) -> None:
@@ -197,28 +201,48 @@ class Artemis(Flavour):
         return source
 
     async def catch_up_queue(self, name: str, feed: Progress) -> None:
-        await self._catch_up(await self._management.queue_with("name", name), feed)
-
-    async def catch_up_topic(self, key: str, feed: Progress) -> None:
-        await self._catch_up(await self._management.queue_with("filter", key, "CONTAINS"), feed)
-
-    async def _catch_up(self, queue: Mapping[str, str], feed: Progress) -> None:
-        if not queue:
-            raise Unavailable("the queue has gone from the broker")
-        name = queue["name"]
-        # Messages on their way here are counted too, so that the goal is never reached too soon.
-        goal = feed.arrivals() + int(queue["messageCount"])
+        queue = await self._management.queue_with("name", name)
+        # A busy queue may never be empty, but it is done with once this much has come.
+        goal = feed.arrivals() + int(queue.get("messageCount", 0)) + 10 * _INTAKE
         idle_polls = 0
         # What waits for another consumer, as a group's messages may, is given up on after a while.
-        while queue and _waiting(queue) and idle_polls < _MAX_IDLE_POLLS:
-            before = feed.arrivals()
-            if feed.is_full() or before >= goal:
+        while queue and idle_polls < _MAX_IDLE_POLLS:
+            before, unsettled = feed.arrivals(), feed.unsettled()
+            if before >= goal or feed.is_full():
                 return
-            await sleep(_POLL_SECONDS)
-            queue = await self._management.queue_with("name", name)
+            if _waiting(queue):
+                queue = await self._management.queue_with("name", name)
+            else:
+                queue, dealt = await self._count_exactly(name)
+                if not _waiting(queue) and feed.arrivals() - before < _INTAKE // 2:
+                    if dealt <= unsettled:
+                        return
+                    # The last message to be dealt may still be on its way, but no other.
+                    goal = min(goal, feed.arrivals() + 1)
             idle_polls = 0 if feed.arrivals() > before else idle_polls + 1
-        # A message counts as being delivered just before it is written.
-        await self._management.call("flushExecutor", on=f"queue.{name}")
+            if idle_polls > 2:
+                await sleep(_POLL_SECONDS)
+
+    async def _count_exactly(self, name: str) -> tuple[dict[str, str], int]:
+        """The queue's figures, and how many unacknowledged messages are dealt to this proxy."""
+        call, on = self._management.call, f"queue.{name}"
+        # New messages count only once the queue has taken them in, which any search makes it do.
+        _, queue, consumers = await gather(
+            [
+                call("removeMessage", _NO_SUCH_MESSAGE, on=on),
+                self._management.queue_with("name", name),
+                call("listConsumersAsJSON", on=on),
+            ]
+        )
+        session = self.link.inbound.session
+        ours = [each for each in json.loads(consumers) if each["connectionID"] == session]
+        return queue, sum(each["messagesInTransit"] for each in ours)
+
+    async def catch_up_topic(self, key: str, feed: Progress) -> None:
+        queue = await self._management.queue_with("filter", key, "CONTAINS")
+        if not queue:
+            raise Unavailable("the subscription has gone from the broker")
+        await self.catch_up_queue(queue["name"], feed)
 
     async def declare(self, name: str, spec: QueueSpec, temporary: bool) -> None:
         # A queue that Artemis makes by itself may be deleted as soon as it is empty and unread.

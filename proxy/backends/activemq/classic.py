@@ -98,7 +98,7 @@ class _Advisories:
                     (self._names.add if added else self._names.discard)(name)
 
 
-class _Drain:
+class _Drain(Progress):
     def __init__(self) -> None:
         self.inbox = Inbox(self.arrivals)
         self._count = 0
@@ -107,14 +107,12 @@ class _Drain:
         self._count += len(self.inbox.take())
         return self._count
 
-    def is_full(self) -> bool:
-        return False
-
 
 class Classic(Flavour):
     window_header = "activemq.prefetchSize"
     least_weight = 1
     keeps_one_order = False
+    needs_prodding = True
     carries_priority = True
 
     def __init__(self, prefix: str) -> None:

@@ -55,6 +55,7 @@ class Connection(Protocol):
     def __init__(self, peer: str, heartbeat_seconds: float) -> None:
         self.error: ProxyError | None = None
         self.lost: Callable[[ProxyError], None] = lambda error: None
+        self.session = ""  # the broker's name for this connection
         self._peer = peer
         self._beat_seconds = heartbeat_seconds
         self._parser = Parser(_UNLIMITED, _UNLIMITED, _UNLIMITED)
@@ -75,11 +76,13 @@ class Connection(Protocol):
         offer = {"accept-version": "1.2", "heart-beat": f"{6 * beat},{beat}"}
         self.write(encode("CONNECT", {**offer, **headers}))
         try:
-            return (await self.expect("connected"))[1].get("server", "")
+            _, answer, _ = await self.expect("connected")
         except Refused as refusal:
             if _BAD_LOGIN.search(str(refusal)):
                 raise Unauthorized(f"{self._peer} refused the user name or password") from None
             raise
+        self.session = answer.get("session", "")
+        return answer.get("server", "")
 
     def new_id(self) -> str:
         return next(self._ids)
@@ -91,8 +94,11 @@ class Connection(Protocol):
         """Fires with the receipt or the `answer` of this key, or fails with the connection."""
         if self.error:
             raise Unavailable(str(self.error))
-        waiter: Deferred[Frame] = Deferred(lambda _: self._waiting.pop(key, None))
-        self._waiting[key] = waiter
+
+        def forget(_: object) -> None:
+            self._waiting.pop(key, None)
+
+        waiter = self._waiting[key] = Deferred(forget)
         return waiter
 
     def answer(self, key: str, frame: Frame) -> None:

@@ -1,6 +1,7 @@
 """Reading queues and topics."""
 
 import secrets
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,19 +9,22 @@ from functools import lru_cache
 
 from proxy.backends.activemq.codec import Codec
 from proxy.backends.activemq.connection import Inbox, Refused
-from proxy.backends.activemq.flavour import Flavour, Route
+from proxy.backends.activemq.flavour import Flavour, Progress, Route
 from proxy.core.address import Address, is_temporary, queue_address, topic_address
 from proxy.core.backend import Delivery, Feed, QueueReader, TopicFeed
-from proxy.core.clock import Signal, soon, spawn
+from proxy.core.clock import Signal, sleep, soon, spawn
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.message import Message
 from proxy.core.patterns import PatternTree
 from proxy.wire.stomp import Frame, unescape
 
 _MAX_CREDIT = 2**31 - 1
+_LULL_SECONDS = 0.02
+_PROD_FROM = 32
+"""A queue that stops short has dealt a whole page: with fewer out, it has not."""
 
 
-class _Reading:
+class _Reading(Progress):
     """Subscriptions that fill one inbox."""
 
     def __init__(self, flavour: Flavour, codec: Codec) -> None:
@@ -73,8 +77,8 @@ class _Reading:
         if self._started and self._inbox.frames and not self._is_over():
             self._take_in()
 
-    def _take_in(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _take_in(self) -> None: ...
 
 
 class QueueFeed(_Reading, Feed):
@@ -98,6 +102,7 @@ class QueueFeed(_Reading, Feed):
         self._held = 0  # how much of that is taken
         self._sorting = False
         self._sorted = Signal()
+        self._prodding = False
 
     async def open(self) -> None:
         source = await self._flavour.queue_source(self._name)
@@ -124,6 +129,9 @@ class QueueFeed(_Reading, Feed):
     @property
     def _out(self) -> int:
         return len(self._weights) - len(self._surplus)
+
+    def unsettled(self) -> int:
+        return len(self._weights)
 
     def is_full(self) -> bool:
         self.arrivals()
@@ -175,6 +183,20 @@ class QueueFeed(_Reading, Feed):
         self._held += held
         self._arrivals += len(frames)
         self._deliver()
+        if self._flavour.needs_prodding and not self._prodding and self._out >= _PROD_FROM:
+            self._prodding = True
+            spawn(self._prod())
+
+    async def _prod(self) -> None:
+        """Ask for more once messages have stopped coming."""
+        with suppress(ProxyError):
+            seen = 0
+            while seen != self._arrivals:
+                seen = self._arrivals
+                await sleep(_LULL_SECONDS)
+                if self.arrivals() == seen and self._out >= _PROD_FROM:
+                    await self.catch_up()
+        self._prodding = False
 
     def _deliver(self) -> None:
         if self._is_over():
@@ -239,9 +261,6 @@ class PatternFeed(_Reading, TopicFeed):
 
     async def open(self) -> None:
         await self._open(await self._flavour.topic_source(self._pattern, self._key))
-
-    def is_full(self) -> bool:
-        return False
 
     async def catch_up(self) -> None:
         self.arrivals()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from proxy.backends.activemq.connection import Connection
 from proxy.backends.activemq.names import Names
@@ -22,13 +22,19 @@ class Link(NamedTuple):
     """Opens another connection, which is closed with the link."""
 
 
-class Progress(Protocol):
+class Progress(ABC):
     """How a feed is getting on."""
 
+    @abstractmethod
     def arrivals(self) -> int:
         """How many messages it has had from the broker. Raises `Unavailable` if it is over."""
 
-    def is_full(self) -> bool: ...
+    def unsettled(self) -> int:
+        """How many of those it has yet to acknowledge."""
+        return 0
+
+    def is_full(self) -> bool:
+        return False
 
 
 class Flavour(ABC):
@@ -41,6 +47,8 @@ class Flavour(ABC):
     """What the smallest message takes from a subscription's window."""
     keeps_one_order: bool
     """Whether a queue's order holds for persistent, transient and returned messages alike."""
+    needs_prodding: bool
+    """Whether a queue stops short of filling a window until something is acknowledged."""
     carries_priority: bool
     """Whether `priority` can be set without changing the order."""
 

@@ -95,7 +95,8 @@ class Publisher:
 
     def _note_durability(self, parcels: Sequence[Parcel]) -> list[str]:
         """Returns the queues that get their first durable message behind transient ones."""
-        had_durable, before = self._queues.had_durable, {}
+        had_durable = self._queues.had_durable
+        before: dict[str, bool | None] = {}
         for (exchange, queue), messages in parcels:
             if exchange == QUEUE and not (had := had_durable.get(queue)):
                 before.setdefault(queue, had)
