@@ -121,7 +121,7 @@ class TestSeveralProxies:
 
     @pytest.mark.parametrize("fate", ["gone", "silent"])
     def test_a_dead_proxys_deliveries_go_to_another(self, private_broker, make_driver, dial, fate):
-        hub = private_broker("zeromq", arguments=["--timeout", "1.5"])
+        hub = private_broker("zeromq", arguments=["--timeout", "2"])
         driver = make_driver(hub.url, prefix="").connect()
         jobs = driver.declare("jobs")
         driver.send(numbered(jobs, range(3)))
@@ -184,13 +184,13 @@ class TestOutages:
     def test_a_frozen_hub_is_given_up_and_temporary_queues_outlive_that(
         self, private_broker, make_driver
     ):
-        hub = private_broker("zeromq", arguments=["--timeout", "1.5"])
+        hub = private_broker("zeromq", arguments=["--timeout", "2"])
         driver = make_driver(hub.url).connect()
         replies = driver.declare(temporary_name(), QueueSpec(expires=60_000))
         driver.consume(replies.key)
         driver.send(numbered(replies, [1]))
         hub.freeze()
-        with pytest.raises(Unavailable, match=r"nothing was heard for 1\.5 s"):
+        with pytest.raises(Unavailable, match="nothing was heard for 2 s"):
             driver.call("find_queue", "jobs")
         assert len(driver.losses.items) == 1
         hub.thaw()

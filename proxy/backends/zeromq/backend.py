@@ -12,7 +12,14 @@ from twisted.internet.defer import CancelledError, Deferred, fail
 
 from proxy.backends.zeromq.connection import Connection
 from proxy.backends.zeromq.curve import SocketOptions
-from proxy.backends.zeromq.protocol import VERSION, Command, read_batch, read_error, write_batch
+from proxy.backends.zeromq.protocol import (
+    VERSION,
+    Command,
+    encode,
+    read_batch,
+    read_error,
+    write_batch,
+)
 from proxy.core.address import NATIVE, REPLY, Address
 from proxy.core.backend import (
     Backend,
@@ -68,29 +75,53 @@ class _HubFeed:
 
 
 class _QueueFeed(_HubFeed, Feed):
-    reader: QueueReader
+    def __init__(
+        self, connection: Connection, replies: NativeReplies, window: int, reader: QueueReader
+    ) -> None:
+        super().__init__(connection, replies)
+        self._window = window
+        self._reader = reader
+        self._unsettled = 0
+        self._untold = 0  # settled, but perhaps not yet known to the hub
 
     def set_window(self, count: int) -> None:
+        self._window = count
         self._connection.tell("window", self._id, count)
 
     def settle(self, deliveries: list[Delivery]) -> None:
-        self._connection.tell("settle", self._id, [delivery.tag for delivery in deliveries])
+        link = self._connection.link
+        frames = encode("settle", 0, (self._id, [delivery.tag for delivery in deliveries]))
+        self._unsettled -= len(deliveries)
+        self._untold += len(deliveries)
+        if self._unsettled + self._untold < self._window // 2:
+            link.send_before_long(frames)
+        else:
+            self._untold = 0
+            link.send(frames)
 
     def obey(self, command: Command) -> None:
         if command.name == "deliver":
             _, tags, attempts = command.arguments
             messages = self._read(command)
-            self.reader.received(list(map(Delivery, messages, repeat(self), tags, attempts)))
+            self._unsettled += len(messages)
+            self._reader.received(list(map(Delivery, messages, repeat(self), tags, attempts)))
         else:
             del self._connection.feeds[self._id]
-            self.reader.ended(read_error(command.arguments))
+            self._reader.ended(read_error(command.arguments))
 
 
 class _TopicFeed(_HubFeed, TopicFeed):
-    received: Callable[[list[Message]], None]
+    def __init__(
+        self,
+        connection: Connection,
+        replies: NativeReplies,
+        received: Callable[[list[Message]], None],
+    ) -> None:
+        super().__init__(connection, replies)
+        self._received = received
 
     def obey(self, command: Command) -> None:
-        self.received(self._read(command))
+        self._received(self._read(command))
 
 
 class ZeroMQBackend(Backend):
@@ -150,14 +181,12 @@ class ZeroMQBackend(Backend):
         return answer.addCallback(bounces)
 
     async def consume(self, queue: str, window: int, reader: QueueReader) -> Feed:
-        feed = _QueueFeed(self._connection, self._replies)
-        feed.reader = reader
+        feed = _QueueFeed(self._connection, self._replies, window, reader)
         await feed.open(feed.obey, "consume", queue, window)
         return feed
 
     async def listen(self, pattern: str, received: Callable[[list[Message]], None]) -> TopicFeed:
-        feed = _TopicFeed(self._connection, self._replies)
-        feed.received = received
+        feed = _TopicFeed(self._connection, self._replies, received)
         await feed.open(feed.obey, "listen", pattern)
         return feed
 

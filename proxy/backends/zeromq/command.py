@@ -16,6 +16,7 @@ from proxy.backends.embedded.engine import Engine
 from proxy.backends.zeromq import plain
 from proxy.backends.zeromq.hub import PREFIX, Hub, Listeners
 from proxy.backends.zeromq.protocol import DEFAULT_PORT
+from proxy.core.allocator import tune_memory
 from proxy.core.errors import ProxyError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -104,6 +105,7 @@ async def _run(reactor: Any, settings: dict[str, Any]) -> None:
         await engine.connect(lambda error: None)
         with ExitStack() as cleanup:
             await _listen(engine, settings, cleanup)
+            tune_memory()
             logging.getLogger(__name__).info("the hub is listening on %s", settings["bind"])
             await stopping
     except ProxyError as error:

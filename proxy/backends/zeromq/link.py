@@ -8,6 +8,7 @@ from proxy.backends.zeromq.protocol import BEATS, encode
 from proxy.backends.zeromq.sockets import Watched
 from proxy.core.clock import cancel, later, soon
 
+_LINGER_SECONDS = 0.005
 _PING = encode("ping", 0, ())
 
 
@@ -21,11 +22,19 @@ class Link:
         self._broke = broke
         self._frames: list[bytes] = []
         self._timer: IDelayedCall | None = None
+        self._linger: IDelayedCall | None = None
 
     def send(self, frames: list[bytes]) -> None:
         if self.open:
             self._frames += frames
             soon(self.flush)
+
+    def send_before_long(self, frames: list[bytes]) -> None:
+        """Ride with the next message if one comes, as each wakes two threads on either side."""
+        if self.open:
+            self._frames += frames
+            if self._linger is None or not self._linger.active():
+                self._linger = later(_LINGER_SECONDS, self.flush)
 
     def flush(self) -> None:
         frames, self._frames = self._frames, []
@@ -38,6 +47,7 @@ class Link:
     def close(self) -> None:
         self.open = False
         cancel(self._timer)
+        cancel(self._linger)
         self.flush()
 
     def _beat(self, timeout: float) -> None:

@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
 _WINDOW = 100
+_MAX_HOPS = 16
+_MAX_ROUTING_ID_BYTES = 255
 _RETRY_SECONDS = 1
 _OPTIONS: SocketOptions = {zmq.MAXMSGSIZE: MAX_BODY_BYTES}
 
@@ -49,6 +51,8 @@ def _message(to: Address, body: Frames, headers: Headers, reply: Address | None 
 def _split_envelope(frames: Frames) -> tuple[Frames, Frames]:
     """Routing frames end with an empty one. A DEALER may leave that out."""
     end = frames.index(b"") + 1 if b"" in frames else 1
+    if end > _MAX_HOPS or max(map(len, frames[:end])) > _MAX_ROUTING_ID_BYTES:
+        end = 1  # Too much to keep for each request, so it is no envelope.
     return frames[:end], frames[end:]
 
 

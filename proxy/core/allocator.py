@@ -1,0 +1,22 @@
+"""Memory settings for a process that moves batches of messages."""
+
+import ctypes
+import gc
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 32 * 1024 * 1024
+
+
+def tune_memory() -> None:
+    """Call once start-up is over."""
+    # A batch makes thousands of objects that die together by reference count. At Python's
+    # threshold of 700 the collector would walk each of them for nothing.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 20)
+    # glibc hands a large body's pages back when it is freed, and faults them in for the next one.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
