@@ -256,18 +256,21 @@ class TestQueuesOverALog:
         for group in range(8):
             assert [n for n in got if n % 8 == group] == list(range(group, 160, 8))
 
-    def test_a_feed_ends_when_its_topic_is_deleted_and_a_send_is_not_lost(self, join):
+    def test_a_feed_ends_when_its_topic_is_deleted(self, join):
+        first, second = join(), join()
+        reader = first.consume(first.declare("jobs").key)
+        assert reader.rest() == []
+        second.call("delete_queue", "jobs")
+        assert isinstance(reader.endings.take(1)[0], NotFound)
+
+    def test_a_send_makes_a_queue_again_that_another_proxy_deleted(self, join):
         first, second = join(), join()
         jobs = first.declare("jobs")
         first.send(numbered(jobs, [0]))
-        reader = first.consume("jobs")
-        reader.drain(1)
         second.call("delete_queue", "jobs")
-        [bounce] = first.publish((jobs, numbered(jobs, [1])))
-        assert isinstance(bounce.error, NotFound)
-        assert isinstance(reader.endings.take(1)[0], NotFound)
-        first.send(numbered(jobs, [2]))
-        assert numbers(second.consume("jobs").rest()) == [2]
+        first.send(numbered(jobs, [1, 2]))
+        assert numbers(second.consume("jobs").rest()) == [1, 2]
+        assert first.losses.items == []
 
     def test_threads_and_sockets_do_not_grow_with_500_queues(self, driver):
         process = psutil.Process()
@@ -490,6 +493,8 @@ def own_broker(authority):
     settings = {
         "listeners": f"{plain},CONTROLLER://127.0.0.1:$controller,SASL_SSL://127.0.0.1:$tls",
         "advertised.listeners": f"{plain},SASL_SSL://localhost:$tls",
+        "broker.heartbeat.interval.ms": 500,
+        "broker.session.timeout.ms": 3000,  # A killed broker cannot come back any sooner.
         "sasl.enabled.mechanisms": "PLAIN",
         "listener.name.sasl_ssl.plain.sasl.jaas.config": login,
         "ssl.keystore.type": "PEM",

@@ -79,6 +79,20 @@ class Publisher:
             report(cause(exception))
 
     def publish(self, parcels: Sequence[Parcel], atomic: bool) -> Deferred[list[Bounce]]:
+        return self._publish(parcels, atomic).addCallback(self._remake_queues, atomic)
+
+    def _remake_queues(
+        self, bounces: list[Bounce], atomic: bool
+    ) -> list[Bounce] | Deferred[list[Bounce]]:
+        """Try once more with what was meant for queues that somebody else has deleted."""
+        gone = {b.address for b in bounces if isinstance(b.error, NotFound)}
+        if not (gone := set(filter(self._is_unknown, gone))):
+            return bounces
+        again = [(b.address, [b.message]) for b in bounces if atomic or b.address in gone]
+        final = [b for b in bounces if not atomic and b.address not in gone]
+        return self._publish(again, atomic).addCallback(final.__add__)
+
+    def _publish(self, parcels: Sequence[Parcel], atomic: bool) -> Deferred[list[Bounce]]:
         atomic = atomic and sum(len(messages) for _, messages in parcels) > 1
         if atomic or any(to in self._held or self._is_unknown(to) for to, _ in parcels):
             copies = [(address, messages.copy()) for address, messages in parcels]
@@ -191,9 +205,11 @@ class Publisher:
                     f"{error}; the limits are the topic's max.message.bytes and "
                     f"the backend's max_message_bytes ({self._max_message_bytes})"
                 )
+            elif failure.code() == KafkaError._DESTROY:  # Its partition has gone from under it.
+                error = NotFound(f"the Kafka topic {self._route(address).topic} has been deleted")
             elif isinstance(error, Unavailable):
                 self._link.fail(error)
-            elif isinstance(error, NotFound) and address.exchange == QUEUE:
+            if isinstance(error, NotFound) and address.exchange == QUEUE:
                 self._catalog.known.pop(address.key, None)
             caller_has_gone = address.exchange == NATIVE and isinstance(error, NotFound)
             bounces.append(Bounce(address, message, None if caller_has_gone else error))
