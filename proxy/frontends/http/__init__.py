@@ -1,0 +1,1 @@
+"""The `http` listener: messaging over plain HTTP, and the way in for WebSockets."""

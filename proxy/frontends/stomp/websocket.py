@@ -1,0 +1,139 @@
+"""STOMP over WebSocket."""
+
+from collections.abc import Callable
+from typing import Any
+
+from autobahn.twisted.resource import WebSocketResource
+from autobahn.twisted.websocket import WebSocketServerFactory, WebSocketServerProtocol
+from autobahn.websocket.types import ConnectionDeny, ConnectionRequest
+from twisted.internet.protocol import connectionDone
+from twisted.python.failure import Failure
+
+from proxy.core.entrance import Entrance
+from proxy.frontends.stomp.connection import Connection
+from proxy.net.outlet import Outlet, socket_transport
+from proxy.net.peers import certified_name, peer_name
+
+SUBPROTOCOLS = ("v12.stomp", "v11.stomp", "v10.stomp", "stomp")
+_SLICE_BYTES = 16 * 1024
+_CLOSE_SECONDS = 10
+_PONG_BACKLOG_BYTES = 32 * 1024 * 1024
+
+
+class StompWebSocket(WebSocketServerProtocol):
+    """A `Line` that writes one frame to a message, and reads its messages as one stream.
+
+    Nothing is gathered here, so the STOMP parser's limits hold whatever a message's size.
+    """
+
+    protocol = "websocket"
+    transport: Any
+    factory: Any
+
+    def connectionMade(self) -> None:
+        self.transport.unregisterProducer()  # the HTTP channel that we take over from
+        self._outlet = Outlet(self.transport)
+        self._connection: Connection | None = None
+        self._payloads: list[bytes] = []
+        super().connectionMade()
+
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
+        self._outlet.stopProducing()
+        super().connectionLost(reason)
+        if self._connection is not None:
+            self._connection.lost()
+
+    def onConnect(self, request: ConnectionRequest) -> str | None:
+        common = [each for each in SUBPROTOCOLS if each in request.protocols]
+        if request.protocols and not common:
+            raise ConnectionDeny(400, f"the subprotocols here are {', '.join(SUBPROTOCOLS)}")
+        return common[0] if common else None
+
+    def onOpen(self) -> None:
+        self._connection = Connection(self.factory.entrance, self)
+
+    # Reading
+
+    def dataReceived(self, data: bytes) -> None:
+        # Autobahn copies the rest of its buffer for every frame in it.
+        for start in range(0, len(data), _SLICE_BYTES):
+            super().dataReceived(data[start : start + _SLICE_BYTES])
+        if self._connection is not None:
+            payloads, self._payloads = self._payloads, []
+            self._connection.received(b"".join(payloads))
+
+    def onMessageFrameData(self, payload: bytes) -> None:
+        if not self.failedByMe:
+            self._payloads.append(payload)
+
+    def _ignore(self, *_: object, **__: object) -> None:
+        return
+
+    onMessageBegin = onMessageFrameBegin = onMessageFrameEnd = onMessageEnd = _ignore
+
+    def onPing(self, payload: bytes) -> None:
+        if self.backlog < _PONG_BACKLOG_BYTES:
+            super().onPing(payload)
+
+    # Autobahn's use of the transport goes through the outlet.
+
+    def sendData(self, data: bytes, sync: bool = False, chopsize: int | None = None) -> None:
+        self._outlet.write(data)
+
+    unregisterProducer = _ignore
+
+    def _closeConnection(self, abort: bool = False) -> None:
+        if abort:
+            socket_transport(self.transport).abortConnection()
+        else:
+            self._outlet.close()
+
+    # The line
+
+    def identify(self) -> tuple[str, str | None]:
+        return peer_name(self.transport), certified_name(self.transport)
+
+    def write(self, frames: list[bytes]) -> None:
+        if self.state == self.STATE_OPEN:
+            for frame in frames:
+                self.sendMessage(frame, not (frame.isascii() or _is_utf8(frame)))
+
+    def when_sent(self, callback: Callable[[], object]) -> None:
+        if self.state == self.STATE_OPEN:  # or else the frames before it were never written
+            self._outlet.when_sent(callback)
+
+    @property
+    def backlog(self) -> int:
+        return self._outlet.backlog
+
+    def set_reading(self, reading: bool) -> None:
+        tcp = socket_transport(self.transport)
+        (tcp.resumeProducing if reading else tcp.pauseProducing)()
+
+    def close(self) -> None:
+        self.sendClose(self.CLOSE_STATUS_CODE_NORMAL)
+
+
+def _is_utf8(frame: bytes) -> bool:
+    try:
+        frame.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+class _Factory(WebSocketServerFactory):
+    protocol = StompWebSocket
+    noisy = False
+
+    def __init__(self, entrance: Entrance) -> None:
+        super().__init__(server="mqproxy")
+        self.entrance = entrance
+        self.setProtocolOptions(
+            webStatus=False, failByDrop=False, closeHandshakeTimeout=_CLOSE_SECONDS
+        )
+
+
+def websocket_resource(entrance: Entrance) -> Any:
+    """Renders an upgrade request. Its origin is for the caller to check."""
+    return WebSocketResource(_Factory(entrance))
