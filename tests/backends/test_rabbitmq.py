@@ -294,6 +294,19 @@ class TestDeadLetters:
         assert native.channel.basic_get(foreign) is None
 
 
+def test_a_feed_may_close_while_its_window_changes(driver):
+    name = driver.declare(temporary_name()).key
+
+    async def widen_and_close():
+        feed = await driver.backend.consume(name, 1, Reader())
+        feed.set_window(100)
+        await feed.close()
+
+    for _ in range(20):
+        in_reactor(widen_and_close)
+    assert driver.call("find_queue", name).consumers == 0
+
+
 class TestQuorumQueues:
     @pytest.mark.parametrize(("limit", "rounds"), [(None, 25), (1, 4)])
     def test_giving_back_a_window_never_drops_a_message(self, driver, limit, rounds):

@@ -8,7 +8,7 @@ from proxy.backends.rabbitmq.inflow import Inflow
 from proxy.backends.rabbitmq.messages import Translator
 from proxy.backends.rabbitmq.upkeep import Upkeep
 from proxy.core.backend import Delivery, Feed, QueueReader
-from proxy.core.clock import cancel, later, soon, spawn
+from proxy.core.clock import Signal, cancel, later, soon, spawn
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.wire.amqp import ack_frame, spec
 
@@ -32,6 +32,7 @@ class QueueFeed(Inflow, Feed):
         self._prefetch = 0
         self._consumers = 0  # how many there have been; the number is the tag of the present one
         self._changing = True
+        self._changed = Signal()
         self._may_overlap: bool | None = None
         self._holding_acks = False
         self._closing = False
@@ -87,6 +88,8 @@ class QueueFeed(Inflow, Feed):
             return
         self._closing = True
         self._channel.on_end = lambda error: None
+        if self._changing:  # Cancelling a consumer before it is confirmed crashes the connection.
+            await self._changed.wait()
         with suppress(ProxyError):
             await self._channel.call(spec.Basic.Cancel(str(self._consumers)))
             self._take(len(self._arrived))
@@ -158,6 +161,7 @@ class QueueFeed(Inflow, Feed):
         except ProxyError:
             self._give_up()
         self._changing = False
+        self._changed.fire()
 
     async def _stop(self, consumer: Any) -> None:
         """A quorum queue takes back what is on its way to a cancelled consumer.
