@@ -354,7 +354,7 @@ class TestSharedTopics:
     def test_a_mapped_topic_is_an_existing_kafka_topic(self, join, native):
         native.create("events", partitions=2)
         native.produce("events", b"0", partition=1)
-        driver = join(topics={"shop.events": native.prefix + "events"})
+        driver = join(topics={"shop": {"shop.events": native.prefix + "events"}})
         listeners = [driver.listen("shop.events"), driver.listen("shop.#")]
         native.produce("events", b"1", partition=1)
         driver.post("shop.events", [2])
@@ -371,8 +371,14 @@ class TestSharedTopics:
         with pytest.raises(Invalid, match="mapped"):
             driver.declare("events")
 
+    def test_a_mapping_is_for_its_own_tenant_only(self, join, native):
+        native.create("events")
+        listener = join(topics={"other": {"events": native.prefix + "events"}}).listen("#")
+        native.produce("events", b"1")
+        assert listener.rest() == []
+
     def test_a_mapping_to_a_missing_topic_is_named_and_creates_nothing(self, join, native):
-        driver = join(topics={"events": native.prefix + "typo"})
+        driver = join(topics={"shop": {"events": native.prefix + "typo"}})
         with pytest.raises(NotFound, match="typo"):
             driver.listen("events")
         to = topic_address("events")
@@ -447,6 +453,36 @@ class TestNativeClients:
         reader.settle(got)
         reader.close()
         assert driver.call("find_queue", "jobs").depth == 0
+
+
+class TestThroughTheProxy:
+    @pytest.fixture
+    def client(self, start_proxy, url, native):
+        return start_proxy(url=url, prefix=native.prefix).stomp()
+
+    def test_a_native_worker_answers_a_stomp_caller(self, client, native):
+        client.send("/queue/jobs", "ping", reply_to="/temp-queue/r", correlation_id="7")
+        [request] = native.read("jobs")
+        native.answer(request, request.value() + b"-pong")
+        reply = client.message()
+        assert (reply.text, reply["correlation-id"]) == ("ping-pong", "7")
+        assert reply["subscription"] == "/temp-queue/r"
+
+    def test_a_stomp_worker_answers_a_native_caller(self, client, native):
+        native.create("answers", partitions=2)
+        client.subscribe("/queue/jobs")
+        correlation = bytes(range(240, 256))
+        asking = {
+            "kafka_replyTopic": native.prefix + "answers",
+            "kafka_replyPartition": (1).to_bytes(4),
+            "kafka_correlationId": correlation,
+        }
+        native.produce("jobs", b"ping", headers=asking)
+        request = client.message()
+        client.send(request["reply-to"], request.text + "-pong")
+        [reply] = native.read("answers", partition=1)
+        assert reply.value() == b"ping-pong"
+        assert dict(reply.headers())["kafka_correlationId"] == correlation
 
 
 class TestLimits:

@@ -50,7 +50,7 @@ class KafkaBackend(Backend):
         self._options = parse_options(KafkaOptions, context)
         self._settings = client_settings(context, self._options)
         self._replies = context.replies
-        self._names = Names(context.prefix, self._options.topics)
+        self._names = Names(context.prefix, self._options.topics.get(context.tenant, {}))
         self._member = secrets.token_hex(8)
         self._mailboxes = Mailboxes()
         self._link: Link | None = None

@@ -25,15 +25,15 @@ class KafkaOptions(TlsOptions):
     max_message_bytes: Annotated[int, Field(ge=MIB, le=90 * MIB)] = 17 * MIB
     fetch_wait_ms: Annotated[int, Field(ge=1, le=1000)] = 25
     """A newly opened queue has to wait out the fetch that is under way."""
-    topics: dict[Name, TopicName] = {}
-    """The tenant's topic names that stand for existing Kafka topics."""
+    topics: dict[str, dict[Name, TopicName]] = {}
+    """For each tenant, its topic names that stand for existing Kafka topics."""
 
     @field_validator("topics")
     @classmethod
-    def _one_name_each(cls, topics: dict[str, str]) -> dict[str, str]:
-        if len(set(topics.values())) < len(topics):
-            raise ValueError("two names stand for the same Kafka topic")
-        return topics
+    def _one_name_each(cls, tenants: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+        if any(len(set(topics.values())) < len(topics) for topics in tenants.values()):
+            raise ValueError("two of a tenant's names stand for the same Kafka topic")
+        return tenants
 
 
 def client_settings(context: BackendContext, options: KafkaOptions) -> dict[str, Any]:
