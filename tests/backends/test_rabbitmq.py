@@ -465,13 +465,15 @@ class TestStrictBroker:
         assert driver.connect().call("find_queue", "jobs") is not None
 
 
-@pytest.mark.parametrize("backend", ["rabbitmq"])
 class TestErpFlow:
+    @pytest.fixture
+    def proxy(self, start_proxy, rabbit):
+        return start_proxy(url=rabbit.url, prefix="")
+
     def test_a_stomp_caller_is_answered_by_a_native_worker(self, proxy, native):
         name = unique("app") + "@DATASUL"
-        on_broker = proxy.prefix("rabbitmq") + name
-        native.channel.queue_declare(on_broker, durable=False, auto_delete=True)
-        native.consume(on_broker)
+        native.channel.queue_declare(name, durable=False, auto_delete=True)
+        native.consume(name)
         caller = proxy.stomp()
         headers = {"reply-to": "/temp-queue/response-msg", "content-type": "application/json"}
         caller.send(f"/amq/queue/{name}", '{"order": 1}', headers | {"correlation-id": "c"})
@@ -482,13 +484,12 @@ class TestErpFlow:
         assert (answer.text, answer["correlation-id"]) == ("ok", "c")
         assert answer["subscription"] == "/temp-queue/response-msg"
 
-    @pytest.mark.parametrize("direct", [False, True], ids=["reply-queue", "direct-reply-to"])
-    def test_a_native_caller_is_answered_by_a_stomp_worker(self, proxy, native, direct):
+    def test_a_native_caller_is_answered_by_a_stomp_worker(self, proxy, native):
         name, worker = unique("app") + "@DATASUL", proxy.stomp()
         worker.subscribe(f"/queue/{name}")
-        inbox = native.open_inbox(direct)
-        native.send(proxy.prefix("rabbitmq") + name, b"?", reply_to=inbox, correlation_id="c")
-        request = worker.message()
-        worker.send(request["reply-to"], "ok", {"correlation-id": request["correlation-id"]})
-        answer = native.take()
-        assert (answer.body, answer.correlation_id) == (b"ok", "c")
+        for direct in (False, True):
+            native.send(name, b"?", reply_to=native.open_inbox(direct), correlation_id="c")
+            request = worker.message()
+            worker.send(request["reply-to"], "ok", {"correlation-id": request["correlation-id"]})
+            answer = native.take()
+            assert (answer.body, answer.correlation_id) == (b"ok", "c")
