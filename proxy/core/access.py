@@ -166,9 +166,11 @@ class Access:
         if len(self._owned) >= limit:
             raise OverLimit(f"a connection may have {limit} temporary or exclusive queues")
 
-    async def close(self) -> None:
+    async def give_up_queues(self, temporary: bool) -> None:
+        """Delete the temporary queues, or else the exclusive ones that the client named."""
         catalog = self._tenant.catalog
-        for name in list(self._owned):
+        for name in [name for name in self._owned if is_temporary(name) == temporary]:
+            del self._owned[name]
             if catalog.spec(name).exclusive:
                 await catalog.delete_queue(name)
             await self._tenant.disclaim(f"queue/{name}", self)

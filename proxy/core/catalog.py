@@ -155,6 +155,7 @@ class Catalog:
 
     async def declare_queue(self, name: str, spec: QueueSpec, strict: bool = False) -> None:
         """Unless `strict`, only the arguments that `spec` gives must agree with the queue's."""
+        await self._tenant.housekeeper.settled(name)
         links = self._tenant.placement.declaring
         async with self._locks.hold(name):
             known = self.queues.get(name)
@@ -193,7 +194,7 @@ class Catalog:
 
     async def _make_queue(self, name: str, spec: QueueSpec, link: Link, backend: Backend) -> None:
         catch_all = self._tenant.settings.dead_letter_queue
-        if backend.enforces_arguments and catch_all not in (None, name) and not is_temporary(name):
+        if catch_all not in (None, name) and not is_temporary(name):
             # What the broker expires or drops by itself must reach the catch-all too.
             caught = {"dead_letter_exchange": "", "dead_letter_routing_key": catch_all}
             if spec.dead_letter_exchange is None:

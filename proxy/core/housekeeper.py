@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from proxy.core.backend import QueueInfo
 from proxy.core.bridge import Bridge
-from proxy.core.clock import now_ms, sleep, soon, spawn
+from proxy.core.clock import Signal, now_ms, sleep, soon, spawn
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.rules import refuses_when_full
 from proxy.core.store import Json
@@ -27,6 +28,8 @@ class Housekeeper:
         self._tenant = tenant
         self._subject = f"{tenant.name}/in-use"
         self._used: dict[str, int] = {}  # when each expiring queue was last used here
+        self._doomed: Counter[str] = Counter()
+        self._judged = Signal()
 
     def queue_used(self, name: str) -> None:
         tenant = self._tenant
@@ -40,7 +43,22 @@ class Housekeeper:
         """Its last consumer in this proxy has left."""
         self.queue_used(name)
         if self._tenant.catalog.spec(name).auto_delete:
-            soon(lambda: spawn(self._quietly(self._delete_if_unused(name))))
+            self._doomed[name] += 1
+            soon(lambda: spawn(self._auto_delete(name)))
+
+    async def settled(self, name: str) -> None:
+        """Wait for an auto-delete under way, so that the next user gets a new queue."""
+        while name in self._doomed:
+            await self._judged.wait()
+
+    async def _auto_delete(self, name: str) -> None:
+        try:
+            await self._quietly(self._delete_if_unused(name))
+        finally:
+            self._doomed[name] -= 1
+            if not self._doomed[name]:
+                del self._doomed[name]
+            self._judged.fire()
 
     async def run(self) -> None:
         self._tenant.store.answer(self._subject, self._report)

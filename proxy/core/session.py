@@ -282,12 +282,19 @@ class Session:
                 self.release(consumer)
             spawn(self._clear_up())
 
+    async def vacate(self) -> None:
+        """Free the names that the client holds. Await it before the last answer to a client that
+        takes its leave, as that client may come straight back for them."""
+        with suppress(Unavailable):  # the broker's expiry or the housekeeper sees to the rest
+            if self.client_id is not None:
+                await self.tenant.disclaim(f"client/{self.client_id}", self)
+            await self.drained()
+            await self.access.give_up_queues(temporary=False)
+
     async def _clear_up(self) -> None:
         try:
-            with suppress(Unavailable):  # the broker's expiry or the housekeeper sees to the rest
-                if self.client_id is not None:
-                    await self.tenant.disclaim(f"client/{self.client_id}", self)
-                await self.drained()
-                await self.access.close()
+            await self.vacate()
+            with suppress(Unavailable):
+                await self.access.give_up_queues(temporary=True)
         finally:
             self.tenant.session_ended(self)

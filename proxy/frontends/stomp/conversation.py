@@ -130,6 +130,7 @@ class Conversation:
     async def _disconnect(self) -> None:
         self.stop_delivering()
         await self.session.drained()
+        await self.session.vacate()
         self._give_receipt()
         self._connection.hang_up()
 
