@@ -4,7 +4,15 @@ import re
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from proxy.core.address import QUEUE, REPLY, TOPIC, Address, queue_address, topic_address
+from proxy.core.address import (
+    QUEUE,
+    REPLY,
+    RESERVED_PREFIX,
+    TOPIC,
+    Address,
+    queue_address,
+    topic_address,
+)
 from proxy.core.clock import now_ms
 from proxy.core.errors import Invalid
 from proxy.core.message import GROUP, Headers, Message
@@ -13,6 +21,7 @@ from proxy.core.topology import Binding
 
 TEMPORARY = ("/temp-queue/", "/temp-topic/")
 _REPLY_PREFIXES = ("/reply-queue/", "/remote-temp-queue/", "/remote-temp-topic/")
+_BARE_NAME = re.compile(r"[^/,?#\s]+")
 
 
 class Place(NamedTuple):
@@ -61,7 +70,14 @@ class Dialect:
         return self._places(text, kind, queues)
 
     def reply_address(self, text: str, queues: Container[str]) -> Address:
+        if _BARE_NAME.fullmatch(text):
+            return Address(REPLY, text)
         return self.places(text, None, queues)[0].address
+
+    def spell_reply(self, address: Address) -> str:
+        """A `reply-to`. A bare name stays bare, as its meaning is for the answerer to find."""
+        is_bare = address.exchange == REPLY and not address.key.startswith(RESERVED_PREFIX)
+        return address.key if is_bare and _BARE_NAME.fullmatch(address.key) else self.spell(address)
 
     def spell(self, address: Address) -> str:
         exchange, key = address
@@ -132,6 +148,9 @@ class RabbitMq(Dialect):
         return (
             Address(REPLY, address.key) if address.exchange == QUEUE and not declares else address
         )
+
+    def spell_reply(self, address: Address) -> str:
+        return self.spell(address)
 
     def _read_name(self, text: str) -> str:
         return text.replace("%2F", "/")

@@ -41,7 +41,7 @@ class Encoder:
         if not message_id.replace("-", "").isalnum():
             message_id = escape(message_id, version)
         if message.reply_to is not None:
-            lines += f"reply-to:{escape(dialect.spell(message.reply_to), version)}\n"
+            lines += f"reply-to:{escape(dialect.spell_reply(message.reply_to), version)}\n"
         body = message.body
         if dialect.always_gives_length or not message.text or 0 in body:
             lines = f"{lines}content-length:{len(body)}\n"

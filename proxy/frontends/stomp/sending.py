@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from proxy.core.address import REPLY, Address
 from proxy.core.clock import now_ms
+from proxy.core.deadletters import ORIGINAL_DESTINATION
 from proxy.core.errors import Forbidden, Invalid
 from proxy.core.message import GROUP, OWN_PREFIX, SHADOWED_PREFIX, Message, next_id
 from proxy.core.outbox import Outbox
@@ -95,7 +96,9 @@ class Sending:
             spelled = headers["reply-to"]
             reply_to = self._reply_addresses.get(spelled) or self._resolve_reply(spelled)
             del headers["reply-to"]
-        del headers["destination"]
+        destination = headers.pop("destination")
+        if len(targets) > 1:
+            headers.setdefault(ORIGINAL_DESTINATION, destination)
         text = headers.pop("content-length", None) is None
         durable = _DURABLE.get(headers.get("persistent", ""))
         if durable is None:

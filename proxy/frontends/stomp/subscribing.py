@@ -138,6 +138,7 @@ async def _read_queues(
     session, dialect = subscription.owner.session, subscription.owner.dialect
     name = place.address.key
     if dialect.queue_wildcards and not place.binding and is_pattern(dialect.pattern(name)):
+        _refuse_browser(headers)
         await _read_matching_queues(subscription, dialect.pattern(name), options)
         return
     if place.declares:
@@ -151,6 +152,11 @@ async def _read_queues(
         )
     else:
         await _consume(subscription, place, name, options)
+
+
+def _refuse_browser(headers: Mapping[str, str]) -> None:
+    if flag(headers, "browser"):
+        raise Invalid("browser: only a queue can be browsed, and without wildcards")
 
 
 async def _read_matching_queues(
@@ -195,6 +201,7 @@ async def _read_exchange(
     subscription: Subscription, place: Place, headers: Mapping[str, str], options: ConsumerOptions
 ) -> None:
     """A plain topic subscription needs no queue. Any other is a queue bound to the exchange."""
+    _refuse_browser(headers)
     owner = subscription.owner
     session, access = owner.session, owner.session.access
     exchange, key = place.address.exchange, owner.dialect.pattern(place.address.key)
