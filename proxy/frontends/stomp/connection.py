@@ -1,31 +1,20 @@
-"""A STOMP connection's life, on any transport: login, pausing, heart-beats and the end."""
+"""A STOMP connection, on any transport: its frames, the login and the ERROR that ends it."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import suppress
-from typing import Protocol
 
 from proxy import __version__
-from proxy.core.clock import cancel, later, soon, spawn
+from proxy.core.clock import cancel
 from proxy.core.entrance import Entrance
-from proxy.core.errors import Invalid, ProxyError, Unavailable
-from proxy.core.session import Session
-from proxy.core.settings import MIB
+from proxy.core.errors import Invalid, ProxyError
+from proxy.frontends.connection import ClientConnection, Line
 from proxy.frontends.stomp.conversation import Conversation
 from proxy.frontends.stomp.dialects import DIALECTS
-from proxy.net.heartbeat import Heartbeat
 from proxy.wire.stomp import VERSIONS, Frame, FrameError, Parser, encode, unescape
 
-log = logging.getLogger(__name__)
-
 _LEAST_BEAT_MS = 250
-_MISSED_BEATS = 3
-_UNREAD_BYTES = 1024 * MIB
-"""Of output. It is far beyond any prefetch, so only a client that never reads receipts meets it."""
-_WAITING_BYTES = 64 * 1024
-"""Of input, read ahead while a frame is being worked on."""
 # 1.0's own examples put a space after the colon.
 _PADDED = (
     "ack",
@@ -40,116 +29,33 @@ _PADDED = (
 )
 
 
-class Line(Protocol):
-    """What carries the frames."""
-
-    protocol: str
-
-    @property
-    def backlog(self) -> int:
-        """Bytes written that the socket has not taken."""
-
-    def identify(self) -> tuple[str, str | None]:
-        """The peer's address, and the name in its verified certificate."""
-
-    def write(self, frames: list[bytes]) -> None: ...
-
-    def when_sent(self, callback: Callable[[], object]) -> None:
-        """Call back once the socket has taken all that is written; never, if it fails."""
-
-    def set_reading(self, reading: bool) -> None: ...
-
-    def close(self) -> None:
-        """Send what is written, then hang up."""
-
-
-class Connection:
-    __slots__ = (
-        "_busy",
-        "_conversation",
-        "_entrance",
-        "_frames",
-        "_heartbeat",
-        "_is_lost",
-        "_login_timer",
-        "_parser",
-        "_reading",
-        "_said_goodbye",
-        "_session",
-        "_session_reads",
-        "closing",
-        "line",
-        "peer",
-        "protocol",
-    )
+class Connection(ClientConnection):
+    __slots__ = ("_conversation", "_frames", "_parser")
 
     def __init__(self, entrance: Entrance, line: Line) -> None:
         limits = entrance.limits
-        self.line = line
-        self.protocol = line.protocol
-        self.peer = ""
-        self.closing = False
-        self._entrance = entrance
         # Until the login, a frame has no reason to be larger than its headers.
         self._parser = Parser(2 * limits.header_bytes, limits.header_bytes, limits.header_count)
         self._frames: Iterator[Frame] | None = None
-        self._session: Session | None = None
         self._conversation: Conversation | None = None
-        self._heartbeat: Heartbeat | None = None
-        self._busy = self._is_lost = self._said_goodbye = False
-        self._reading = self._session_reads = True
-        self._login_timer = later(limits.login_seconds, self._login_overdue)
+        super().__init__(entrance, line, self._parser)
 
-    # From the line
-
-    def received(self, data: bytes) -> None:
-        if self._heartbeat is not None:
-            self._heartbeat.heard = True
-        if not self.closing:
-            self._parser.feed(data)
-            self._work()
-
-    def lost(self) -> None:
-        """Frames that arrived before the end are still acted on."""
-        self._is_lost = True
-        self._work()
-
-    def _work(self) -> None:
+    def _advance(self) -> Awaitable[None] | None:
         try:
-            while not (self._busy or self.closing):
+            while not self.closing:
                 if self._frames is None:
                     if not (frames := self._parser.read()):
                         break
                     self._frames = iter(self._tidied(frames))
                 if self._conversation is None:
-                    command, headers, _ = next(self._frames)
-                    work: Awaitable[None] | None = self._log_in(command, headers)
-                    self._frames = None
-                elif (work := self._conversation.handle(self._frames)) is None:
-                    self._frames = None
-                if work is not None:
-                    self._busy = True
-                    spawn(self._finish(work))
+                    (command, headers, _), self._frames = next(self._frames), None
+                    return self._log_in(command, headers)
+                if (work := self._conversation.handle(self._frames)) is not None:
+                    return work
+                self._frames = None
         except FrameError as error:
-            self._refuse(Invalid(str(error)), error.receipt)
-        except ProxyError as error:
-            self._refuse(error, self._conversation.receipt if self._conversation else None)
-        if self._is_lost and not self._busy:
-            self._end()
-        elif self._busy or not self._reading:
-            self._update_reading()
-
-    async def _finish(self, work: Awaitable[None]) -> None:
-        try:
-            await work
-        except ProxyError as error:
-            self._refuse(error, self._conversation.receipt if self._conversation else None)
-        except Exception:
-            self._refuse(ProxyError("internal error"), None)
-            raise
-        finally:
-            self._busy = False
-            soon(self._work)
+            self.fail(Invalid(str(error)), _naming(error.receipt))
+        return None
 
     def _tidied(self, frames: list[Frame]) -> list[Frame]:
         if self._parser.version == "1.0":
@@ -161,33 +67,12 @@ class Connection:
                 self._session.trace("in", command, headers, len(body))
         return frames
 
-    def write(self, frames: list[bytes]) -> None:
-        if not self._said_goodbye:
-            self.line.write(frames)
-            if self._heartbeat is not None:
-                self._heartbeat.spoke = True
-            if self.line.backlog > _UNREAD_BYTES:
-                self.fail(Invalid("the client does not read what it is sent"), {}, at_once=True)
-
-    def set_reading(self, reading: bool) -> None:
-        self._session_reads = reading
-        self._update_reading()
-
-    def _update_reading(self) -> None:
-        reading = self._session_reads and not (
-            self._busy and self._parser.buffered > _WAITING_BYTES
-        )
-        if reading != self._reading and not self._is_lost:
-            self._reading = reading
-            self.line.set_reading(reading)
-            if self._heartbeat is not None:
-                self._heartbeat.deaf = not reading
-
     # Logging in
 
     async def _log_in(self, command: str, headers: dict[str, str]) -> None:
         if command not in ("CONNECT", "STOMP"):
-            self._refuse(Invalid(f"expected CONNECT, got {command[:40]!r}"), headers.get("receipt"))
+            refusal = Invalid(f"expected CONNECT, got {command[:40]!r}")
+            self.fail(refusal, _naming(headers.get("receipt")))
             return
         offered = {each.strip() for each in headers.get("accept-version", "1.0").split(",")}
         if not (common := offered.intersection(VERSIONS)):
@@ -220,82 +105,39 @@ class Connection:
             "heart-beat": f"{our_beat},{its_beat}",
         }
         self.write([encode("CONNECTED", answer)])
-        if our_beat or its_beat:
-            self._heartbeat = Heartbeat(
-                our_beat / 1000, _MISSED_BEATS * its_beat / 1000, self._beat, self._silent
-            )
-
-    def _login_overdue(self) -> None:
-        self.dismiss(Invalid(f"no login within {self._entrance.limits.login_seconds:g} s"))
-
-    def _beat(self) -> None:
-        self.write([b"\n"])
-
-    def _silent(self) -> None:
-        self.fail(Unavailable(f"no heart-beat for {_MISSED_BEATS} intervals"), {}, at_once=True)
-        self._end()
+        self._start_beating(our_beat / 1000, its_beat / 1000, b"\n")
 
     # The end
 
-    def dismiss(self, error: ProxyError) -> None:
-        self.fail(error, {})
+    def dismiss(self, error: ProxyError, at_once: bool = False) -> None:
+        self.fail(error, {}, at_once)
 
-    def _refuse(self, error: ProxyError, receipt: str | None) -> None:
-        self.fail(error, {} if receipt is None else {"receipt-id": receipt})
+    def _refuse(self, error: ProxyError) -> None:
+        self.fail(error, _naming(self._conversation.receipt if self._conversation else None))
 
     def fail(self, error: ProxyError, headers: Mapping[str, str], at_once: bool = False) -> None:
         """One ERROR, then the close. Unless `at_once`, earlier sends get their receipts first."""
-        if self._said_goodbye or (self.closing and not at_once):
-            return
-        self.closing = True
-        if self._conversation is not None:
-            self._conversation.stop_delivering()
-        if at_once or self._session is None:
-            self._say_error(error, headers)
-        else:
-            spawn(self._say_error_when_drained(self._session, error, headers))
+        self._turn_away(str(error), lambda: self._error_frame(str(error), headers), at_once)
 
-    async def _say_error_when_drained(
-        self, session: Session, error: ProxyError, headers: Mapping[str, str]
-    ) -> None:
-        await session.drained()
-        self._say_error(error, headers)
-
-    def _say_error(self, error: ProxyError, headers: Mapping[str, str]) -> None:
-        if not self._said_goodbye:
-            text = str(error)
-            log.info(
-                "client refused",
-                extra={"peer": self.peer or self.line.identify()[0], "reason": text},
-            )
-            body = text.encode(errors="replace") + b"\n"
-            shown = {
-                "message": text,
-                **headers,
-                "content-type": "text/plain",
-                "content-length": str(len(body)),
-            }
-            if self._session is not None:
-                self._session.trace("out", "ERROR", shown, len(body))
-            self.line.write([encode("ERROR", shown, body, self._parser.version)])
-            self.hang_up()
-
-    def hang_up(self) -> None:
-        if not self._said_goodbye:
-            self.closing = self._said_goodbye = True
-            # After the acknowledgements of what went out under auto ack.
-            self.line.when_sent(self._end)
-            self.line.close()
-
-    def _end(self) -> None:
-        self.closing = self._said_goodbye = True
-        cancel(self._login_timer)
-        if self._heartbeat is not None:
-            self._heartbeat.stop()
-        if self._conversation is not None:
-            self._conversation.stop_delivering()
+    def _error_frame(self, text: str, headers: Mapping[str, str]) -> bytes:
+        body = text.encode(errors="replace") + b"\n"
+        shown = {
+            "message": text,
+            **headers,
+            "content-type": "text/plain",
+            "content-length": str(len(body)),
+        }
         if self._session is not None:
-            self._session.close()
+            self._session.trace("out", "ERROR", shown, len(body))
+        return encode("ERROR", shown, body, self._parser.version)
+
+    def _stop_delivering(self) -> None:
+        if self._conversation is not None:
+            self._conversation.stop_delivering()
+
+
+def _naming(receipt: str | None) -> dict[str, str]:
+    return {} if receipt is None else {"receipt-id": receipt}
 
 
 def _heart_beats(headers: Mapping[str, str]) -> tuple[int, int]:
