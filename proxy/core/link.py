@@ -171,8 +171,6 @@ class Link:
         """Answer with the bounces. An outage holds the batch, or repeats one under way."""
         batch = _Batch(parcels, atomic, answer, time.monotonic() + self.patience)
         self._batches[batch] = None
-        if self.balance is not None:
-            self.balance.update({address.key: len(messages) for address, messages in parcels})
         if self.retired:
             self._give_up(batch)
         elif self._restored and not self._overdue:
@@ -215,6 +213,9 @@ class Link:
                 error = Unavailable("the backend failed; the outcome is unknown")
             outcome = bounce_all(batch.parcels, error)
         del self._batches[batch]
+        if self.balance is not None and not outcome:
+            for address, messages in batch.parcels:
+                self.balance[address.key] += len(messages)
         try:
             batch.answer(outcome)
         except Exception:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ from proxy.core.clock import cancel, later, now_ms, soon, spawn
 from proxy.core.consumer import Consumer
 from proxy.core.deadletters import Reason
 from proxy.core.dispatcher import Dispatcher, body_bytes
-from proxy.core.errors import Forbidden, ProxyError
+from proxy.core.errors import Forbidden, NotFound, ProxyError, Unavailable
 from proxy.core.link import Link
 from proxy.core.locks import Lease
 from proxy.core.message import GROUP, Message, approximate_size
@@ -64,8 +64,8 @@ class Queue:
         try:
             if self._rules is not None:
                 await self.catch_up()
-            elif self._supply is not None:
-                await self._supply.opened()
+            else:
+                await self._on_supply(Supply.opened)
         except BaseException:
             consumer.stop()
             raise
@@ -91,15 +91,27 @@ class Queue:
     async def catch_up(self) -> None:
         """Fill the window, which widens as it learns how small the messages are."""
         self.review()
-        while (supply := self._supply) is not None:
-            window = supply.window
-            await supply.catch_up()
+        window = 0
+        while self._supply is not None and self._supply.window > window:
+            window = self._supply.window
+            await self._on_supply(Supply.catch_up)
             self.review()
-            if supply is self._supply and supply.window <= window:
-                break
         self.dispatcher.deal()
         if self._rules is not None:
             self._rules.expire()
+
+    async def _on_supply(self, wait: Callable[[Supply], Awaitable[object]]) -> None:
+        """Wait on the supply, and on the next one if a switch replaces it meanwhile."""
+        waited = None
+        while self._supply is not None and self._supply is not waited:
+            waited = self._supply
+            try:
+                await wait(waited)
+            except Unavailable:
+                if waited is self._supply:
+                    raise
+        if self._retired:
+            raise NotFound(f"queue {self.name} was deleted")
 
     async def depth(self) -> int:
         """Messages that no consumer has, here or on the broker."""
@@ -116,18 +128,19 @@ class Queue:
         if self._retired:
             return
         tenant, dispatcher = self._tenant, self.dispatcher
+        link, spec = tenant.placement.reading, tenant.catalog.spec(self.name)
+        if self._supply is not None and self._supply.link is not link:
+            self.let_go_of_feed()
         lingering = self._linger is not None and self._linger.active()
         if not (dispatcher.consumers or self._lookahead or self.swept or self._temporary):
             if not lingering:
                 self.retire()
             return
-        link, spec = tenant.placement.reading, tenant.catalog.spec(self.name)
         dispatcher.one_at_a_time = bool(spec.single_active_consumer)
         if not self._may_read():
             self.let_go_of_feed()
             return
-        if self._supply is None or self._supply.link is not link:
-            self.let_go_of_feed()
+        if self._supply is None:
             needs_rules = Rules.needed(spec) and not link.backend.enforces_arguments
             self._rules = Rules(self, spec) if needs_rules else None
             self._shortcut = self._shortcut and not Rules.needed(spec)

@@ -94,10 +94,10 @@ class Reader(Inbox):
 class Driver:
     """A backend, not yet connected. Methods of the contract that are not here go through `call`."""
 
-    def __init__(self, url, folder, prefix="", tenant="shop", options=None, **context):
-        self.replies = NativeReplies(b"secret", tenant, "test")
+    def __init__(self, url, folder, prefix="", tenant="shop", options=None, name="test", **context):
+        self.replies = NativeReplies(b"secret", tenant, name)
         self.context = BackendContext(
-            "test", url, options or {}, tenant, prefix, folder, self.replies, **context
+            name, url, options or {}, tenant, prefix, folder, self.replies, **context
         )
         create = entry_points(group="mqproxy.backends")[url.partition(":")[0]].load()
         self.backend = in_reactor(create, self.context)
