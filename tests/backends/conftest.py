@@ -18,6 +18,8 @@ def make_driver(tmp_path):
     """`make_driver(url)` is a `Driver` with a prefix of its own, cleared and closed afterwards."""
 
     def clear(driver):
+        for reader in driver.readers:
+            reader.close()
         with suppress(ProxyError):
             for name in driver.declared:
                 driver.call("delete_queue", name)

@@ -103,6 +103,7 @@ class Driver:
         self.backend = in_reactor(create, self.context)
         self.losses = Inbox()
         self.declared = set()
+        self.readers = []
 
     def call(self, method, *arguments):
         return in_reactor(getattr(self.backend, method), *arguments)
@@ -139,6 +140,7 @@ class Driver:
             reader.feed = await self.backend.consume(queue, window, reader)
 
         in_reactor(open_feed)
+        self.readers.append(reader)
         return reader
 
     def listen(self, pattern):
