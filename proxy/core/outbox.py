@@ -10,8 +10,8 @@ from proxy.core.address import TOPIC
 from proxy.core.backend import Bounce
 from proxy.core.clock import Signal, gather, later, soon, spawn
 from proxy.core.errors import ProxyError
-from proxy.core.link import bounce_all
 from proxy.core.message import Message, approximate_size
+from proxy.core.publisher import bounce_runs
 from proxy.core.target import Run, Target
 
 if TYPE_CHECKING:
@@ -164,10 +164,10 @@ class Outbox:
             # What follows a refused send is refused with it, so that a retry keeps the order.
             first = next(index for index, (target, _) in enumerate(runs) if target in errors)
             error, good = errors[runs[first][0]], 0 if job.atomic else first
-            runs, refused = runs[:good], _bounce_runs(runs[good:], error)
+            runs, refused = runs[:good], bounce_runs(runs[good:], error)
             while self._unsent:
                 self._jobs.append(behind := self._unsent.popleft())
-                behind.bounces = _bounce_runs(behind.runs, error)
+                behind.bounces = bounce_runs(behind.runs, error)
         tenant.publisher.publish(runs, job.atomic, lambda more: self._answered(job, more + refused))
         soon(self._pump)
 
@@ -215,7 +215,3 @@ class Outbox:
         for position, message in enumerate(messages, start + 1):
             if message.id in errors:
                 self._sender.bounced(position, message, errors[message.id])
-
-
-def _bounce_runs(runs: list[Run], error: ProxyError) -> list[Bounce]:
-    return bounce_all([(target.address, messages) for target, messages in runs], error)

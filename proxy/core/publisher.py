@@ -8,11 +8,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from twisted.internet.defer import Deferred
+from twisted.internet.interfaces import IDelayedCall
 
 from proxy.core.address import NATIVE, QUEUE, RESERVED_PREFIX, TOPIC, Address, is_temporary
 from proxy.core.backend import Bounce, Parcel
-from proxy.core.clock import Signal, gather, now_ms, spawn
-from proxy.core.errors import ProxyError, QueueFull
+from proxy.core.clock import Signal, cancel, gather, later, now_ms, spawn
+from proxy.core.errors import ProxyError, QueueFull, Unavailable
 from proxy.core.link import Answer, Link, bounce_all
 from proxy.core.locks import Locks
 from proxy.core.message import Message
@@ -22,6 +23,10 @@ from proxy.core.topology import PLAIN_QUEUE, QueueSpec
 
 if TYPE_CHECKING:
     from proxy.core.tenant import Tenant
+
+
+def bounce_runs(runs: Sequence[Run], error: ProxyError) -> list[Bounce]:
+    return bounce_all([(target.address, messages) for target, messages in runs], error)
 
 
 class _Batch:
@@ -43,6 +48,7 @@ class Publisher:
         self._tenant = tenant
         self._holds: set[object] = set()
         self._held: list[tuple[Sequence[Run], bool, Answer]] = []
+        self._deadline: IDelayedCall | None = None
         self._under_way = 0
         self._idle = Signal()
         self._locks = Locks()
@@ -54,9 +60,16 @@ class Publisher:
     def release(self, reason: object) -> None:
         self._holds.discard(reason)
         if not self._holds:
+            cancel(self._deadline)
             held, self._held = self._held, []
             for each in held:
                 self.publish(*each)
+
+    def _give_up(self) -> None:
+        held, self._held = self._held, []
+        error = Unavailable("the proxy has lost touch with its control store; nothing was sent")
+        for runs, _, answer in held:
+            answer(bounce_runs(runs, error))
 
     async def idle(self) -> None:
         """Wait until the backend has answered all that it was given."""
@@ -81,6 +94,8 @@ class Publisher:
     def publish(self, runs: Sequence[Run], atomic: bool, answer: Answer) -> None:
         """The runs' targets are prepared. Answers with the messages that were not stored."""
         if self._holds:
+            if not self._held:
+                self._deadline = later(self._tenant.limits.send_seconds, self._give_up)
             self._held.append((runs, atomic, answer))
             return
         self._under_way += 1

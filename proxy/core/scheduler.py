@@ -9,9 +9,9 @@ from proxy.core.address import Address
 from proxy.core.backend import Bounce
 from proxy.core.clock import Signal, cancel, later, now_ms, sleep
 from proxy.core.errors import ProxyError, Unavailable
-from proxy.core.link import bounce_all
 from proxy.core.message import Message
 from proxy.core.packing import pack, pack_messages, unpack, unpack_messages
+from proxy.core.publisher import bounce_runs
 from proxy.core.store import Delayed
 from proxy.core.target import Run, Schedule, Target
 from proxy.core.topology import PLAIN_QUEUE
@@ -48,7 +48,7 @@ class Scheduler:
             ]
             await self._tenant.store.put_delayed(self._tenant.name, items)
         except ProxyError as error:
-            return bounce_all([(target.address, messages) for target, messages in runs], error)
+            return bounce_runs(runs, error)
         if not self._wake_at or min(item.due for item in items) < self._wake_at:
             self.wake()
         return []

@@ -103,9 +103,9 @@ class Switch:
         async with self._locks.hold("operator"):
             self._check_may_start(target)
             if self.state.phase != "settled":
-                await self._turn_back()
+                await self._turn_back(target)
                 return
-            tenant, source = self._tenant, self.state.backend
+            tenant, state = self._tenant, self.state
             try:
                 link = await self._reach(target)
                 obstacles = (await self._plan(target)).obstacles
@@ -118,8 +118,9 @@ class Switch:
                 for name, error in refused.items():
                     if not force or name in tenant.catalog.queues:
                         raise Conflict(f"{target} cannot hold {name}: {error}")
-                self._check_may_start(target)
-                await self._change(phase="prepare", source=source, backend=target, started=now_ms())
+                await self._change(
+                    state, phase="prepare", source=state.backend, backend=target, started=now_ms()
+                )
             finally:
                 await self._drop_probe(target)
 
@@ -137,7 +138,7 @@ class Switch:
             except Unavailable:
                 if not force:
                     raise
-            await self._change(phase="settled", source=None, started=None)
+            await self._change(state, phase="settled", source=None, started=None)
 
     async def abort(self, force: bool = False) -> Stranded:
         """Go on from the source at once, leaving on the target whatever is there."""
@@ -153,7 +154,9 @@ class Switch:
             balance: Counter[str] = Counter()
             for each in await self._ask("balance", backend=target.name):
                 balance.update(each)
-            await self._change(phase="settled", backend=state.source, source=None, turn_back=False)
+            await self._change(
+                state, phase="settled", backend=state.source, source=None, turn_back=False
+            )
             known = self._tenant.catalog.queues
             queues = {name: count for name, count in (+balance).items() if name in known}
             log.warning("switch aborted", extra={"tenant": self._tenant.name, "stranded": queues})
@@ -188,7 +191,7 @@ class Switch:
                 if self._tenant.leads:
                     if wanted != self.state.backend:
                         await self.start(wanted)
-                    await self._change(configured=wanted)
+                    await self._change(self.state, configured=wanted)
                     self._problem = None
                     return
             except ProxyError as error:
@@ -205,15 +208,11 @@ class Switch:
                 f"a switch from {state.source} to {state.backend} is under way; {advice}"
             )
 
-    async def _turn_back(self) -> None:
+    async def _turn_back(self, source: str) -> None:
+        """The target may hold the older messages, so the flip is completed first."""
         state = self.state
-        assert state.source is not None
-        if state.phase == "prepare":
-            await self._change(phase="settled", backend=state.source, source=None, started=None)
-        else:
-            await self._reach(state.source)
-            # The target holds the older messages, so the flip comes first.
-            await self._change(turn_back=True)
+        await self._reach(source)
+        await self._change(state, turn_back=True)
 
     async def _reach(self, name: str) -> Link:
         link = self._tenant.placement.links.get(name)
@@ -234,11 +233,19 @@ class Switch:
             raise Unavailable(f"the source, {source.name}, is unreachable: {source.problem}")
         return await make_plan(self._tenant, target, lambda: self._ask("feeds"))
 
-    async def _change(self, expected: SwitchState | None = None, **changes: Any) -> None:
+    async def _change(self, seen: SwitchState, **changes: Any) -> None:
+        """Record a step, unless an operator or another proxy has taken one since `seen`."""
+        store, lease = self._tenant.store, f"{self._tenant.name}/placement"
         async with self._locks.hold("record"):
-            now = self.state
-            if expected is None or (expected.phase, expected.backend) == (now.phase, now.backend):
+            while not await store.acquire(lease):
+                await sleep(0.01)
+            try:
+                now = self.state
+                if (seen.source, seen.backend) != (now.source, now.backend):
+                    raise Conflict("another switch has begun or ended meanwhile")
                 await self._record(now.model_copy(update=changes))
+            finally:
+                await store.release(lease)
 
     def _note(self, problem: str) -> None:
         if problem != self._problem:
@@ -283,13 +290,12 @@ class Switch:
             if time.monotonic() - started < _SHORT_DRAIN_SECONDS:
                 break
         await self._change(state, phase="flip")
-        if self.state.phase == "flip":
-            try:
-                await within(LONGEST_HOLD_SECONDS, self._empty_while_held(), "the flip")
-            except ProxyError:
-                await self._ask("release")
-                raise
-            await self._change(state.model_copy(update={"phase": "flip"}), phase="linger")
+        try:
+            await within(LONGEST_HOLD_SECONDS, self._empty_while_held(), "the flip")
+        except ProxyError:
+            await self._ask("release")
+            raise
+        await self._change(state, phase="linger")
 
     async def _keep_pace(self, target: Link) -> None:
         """Producers get half the movers' speed for as long as those are behind."""
