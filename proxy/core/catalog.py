@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from proxy.core.address import QUEUE, RESERVED_PREFIX, is_temporary
 from proxy.core.backend import Backend, Exchanges, QueueInfo
 from proxy.core.clock import gather
-from proxy.core.errors import Conflict, Invalid, NotFound, OverLimit, ProxyError, Unavailable
+from proxy.core.errors import (
+    Conflict,
+    Forbidden,
+    Invalid,
+    NotFound,
+    OverLimit,
+    ProxyError,
+    Unavailable,
+)
 from proxy.core.link import Link
 from proxy.core.locks import Locks
 from proxy.core.replies import SIGNED_PREFIX
@@ -257,7 +265,7 @@ class Catalog:
     async def require_exchange(self, name: str, for_sending: bool = False) -> None:
         if name in self.exchanges:
             if for_sending and self.exchanges[name].internal:
-                raise Invalid(f"exchange {name} is internal, and takes no sends")
+                raise Forbidden(f"exchange {name} is internal, and takes no sends")
             return
         link = self._tenant.placement.writing
         exchanges = link.backend.exchanges

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 from proxy.core.backend import Delivery
@@ -131,6 +131,15 @@ class Consumer:
     def cancel(self, error: ProxyError | None) -> None:
         self.stop()
         self.sink.cancelled(self, error)
+
+    def change_credit(self, prefetch: int, shared: SharedCredit) -> None:
+        """Put a started consumer under a shared limit. Its queue is then due for a review."""
+        if self.options.shared_credit is None:
+            shared.used += len(self.held)
+            shared.consumers[self] = None
+        self.options = replace(self.options, prefetch=prefetch, shared_credit=shared)
+        self.fit(self.source.dispatcher.message_size)
+        self.source.dispatcher.regroup()
 
     def fit(self, message_size: int) -> None:
         """Set how many it may hold, given how large messages are."""

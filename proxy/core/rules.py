@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
 _PRIORITY_STEP = 1 << 48
 _SWEEP_GAP_MS = 20
-_NO_TTL_GRACE_MS = 250
+NO_TTL_GRACE_MS = 250
 """A TTL of 0 means "only if a consumer is waiting", and the trip to the broker takes a moment."""
 
 
 def with_deadline(message: Message, spec: QueueSpec, now: int) -> Message:
     """The message as it enters a queue that has a TTL."""
-    deadline = now + (spec.message_ttl or _NO_TTL_GRACE_MS)
+    deadline = now + (spec.message_ttl or NO_TTL_GRACE_MS)
     return message if 0 < message.expires <= deadline else message.changed(expires=deadline)
 
 
