@@ -24,7 +24,7 @@ from proxy.core.permissions import compile_pattern
 from proxy.core.settings import DialectName, Limits, TenantSettings, UserSettings
 from proxy.core.topology import Model
 
-STANDARD_PORTS = {"stomp": 61613, "http": 15674, "admin": 61680}
+STANDARD_PORTS = {"stomp": 61613, "amqp": 5672, "http": 15674, "admin": 61680}
 """The listeners of a configuration that lists none."""
 
 
@@ -125,8 +125,8 @@ class BackendConfig(Model):
 
 
 class UserConfig(UserSettings):
-    password: Secret | None = Field(None, repr=False)
-    password_hash: PasswordHash | None = Field(None, repr=False)
+    password: Secret | None = Field(default=None, repr=False)
+    password_hash: PasswordHash | None = Field(default=None, repr=False)
     read: list[Permission] | None = None
     write: list[Permission] | None = None
 
@@ -148,7 +148,7 @@ class LogConfig(Model):
 
 class Config(Model):
     data_dir: FilePath = Field(Path("data"), validate_default=True)
-    control_store: Secret | None = Field(None, repr=False)
+    control_store: Secret | None = Field(default=None, repr=False)
     log: LogConfig = LogConfig()
     limits: Limits = Limits()
     http: HttpSettings = HttpSettings()

@@ -6,7 +6,6 @@ from typing import Any
 
 from OpenSSL import SSL
 from twisted.internet import defer, endpoints, error, tcp
-from twisted.internet.protocol import Factory
 from twisted.protocols.tls import TLSMemoryBIOFactory
 
 from proxy.admin import create_admin_site
@@ -14,6 +13,7 @@ from proxy.config import Config, ListenerConfig
 from proxy.core.clock import reactor
 from proxy.core.entrance import Entrance, LoginThrottle
 from proxy.core.errors import Invalid
+from proxy.frontends.amqp import AmqpFactory
 from proxy.frontends.stomp import StompFactory
 from proxy.registry import Registry
 from proxy.service.http import create_http_site
@@ -21,8 +21,9 @@ from proxy.service.tls import Certificate, load_context
 
 log = logging.getLogger(__name__)
 
-FRONT_ENDS: dict[str, Callable[[Entrance, Registry], Factory]] = {
+FRONT_ENDS: dict[str, Callable[[Entrance, Registry], Any]] = {
     "stomp": lambda entrance, registry: StompFactory(entrance),
+    "amqp": lambda entrance, registry: AmqpFactory(entrance),
     "http": create_http_site,
     "admin": lambda entrance, registry: create_admin_site(registry),
 }
@@ -40,14 +41,14 @@ class _Binder:
     def __getattr__(self, name: str) -> Any:
         return getattr(reactor(), name)
 
-    def listenTCP(self, port: int, factory: Factory, backlog: int, interface: str) -> Any:
+    def listenTCP(self, port: int, factory: Any, backlog: int, interface: str) -> Any:
         binding = tcp.makeBinding(interface, port, reuseAddress=True, reusePort=self._shared)
         return reactor().listenTCP(binding, factory, _longer(backlog))
 
-    def listenSSL(self, port: int, factory: Factory, contextFactory: Any, **options: Any) -> Any:
+    def listenSSL(self, port: int, factory: Any, contextFactory: Any, **options: Any) -> Any:
         return self.listenTCP(port, TLSMemoryBIOFactory(contextFactory, False, factory), **options)
 
-    def listenUNIX(self, address: str, factory: Factory, backlog: int, **options: Any) -> Any:
+    def listenUNIX(self, address: str, factory: Any, backlog: int, **options: Any) -> Any:
         return reactor().listenUNIX(address, factory, _longer(backlog), **options)
 
 
