@@ -3,6 +3,7 @@
 import base64
 import itertools
 import re
+from collections.abc import Callable
 from functools import lru_cache
 
 from proxy.backends import marks
@@ -33,19 +34,37 @@ _BROKERS_OWN = re.compile(
     rf"|_*AMQ|__HDR|JMS|{OWN_PREFIX}"
 )
 _WRITABLE = re.compile(r"[^\0\r\n:\\]{1,255}")
+_RENAMED = OWN_PREFIX + "header-"
+"""Goes before a name that the broker would act on, or overwrite."""
 
 
-class _OrdinaryNames(dict[str, bool]):
-    """Whether a header of this name passes through both brokers with no effect and no change."""
+class _Renaming(dict[str, str]):
+    """Remembers a function of header names, for less than a call costs."""
 
-    def __missing__(self, name: str) -> bool:
+    def __init__(self, rename: Callable[[str], str]) -> None:
+        self._rename = rename
+
+    def __missing__(self, name: str) -> str:
         if len(self) >= _REMEMBERED:
             self.clear()
-        self[name] = bool(_WRITABLE.fullmatch(name)) and not _BROKERS_OWN.match(name)
+        self[name] = self._rename(name)
         return self[name]
 
 
-_ordinary = _OrdinaryNames()
+@_Renaming
+def _on_broker(name: str) -> str:
+    """Empty for a header that cannot go as a line of its own."""
+    if name == "persistent" or not _WRITABLE.fullmatch(name):
+        return ""
+    return _RENAMED + name if _BROKERS_OWN.match(name) else name
+
+
+@_Renaming
+def _as_given(name: str) -> str:
+    """Empty for a header that is the broker's or the proxy's."""
+    if name.startswith(_RENAMED):
+        return name.removeprefix(_RENAMED)
+    return "" if _BROKERS_OWN.match(name) else name
 
 
 def _fits(value: str) -> bool:
@@ -61,6 +80,24 @@ def _is_text(body: bytes) -> bool:
 
 def _types_mark(piece: int) -> str:
     return f"{marks.TYPES}-{piece}" if piece else marks.TYPES
+
+
+def _with_the_rest(plain: dict[str, str], given: Headers, stated: bool) -> dict[str, str]:
+    """Pack what cannot go as it is, and show native readers as much of that as can be."""
+    headers = dict(itertools.islice(plain.items(), _MAX_HEADERS))
+    rest = {name: value for name, value in given.items() if _on_broker[name] not in headers}
+    if stated:
+        del rest["persistent"]
+    for name, value in rest.items():
+        if _on_broker[name] and len(headers) < _MAX_HEADERS and _fits(text := as_text(value)):
+            headers[_on_broker[name]] = text
+    packed = base64.b64encode(pack(rest)).decode()
+    for piece, start in enumerate(range(0, len(packed), _MAX_VALUE_BYTES)):
+        headers[_types_mark(piece)] = packed[start : start + _MAX_VALUE_BYTES]
+    return headers
+
+
+_write_address = lru_cache(_REMEMBERED)(marks.write_address)
 
 
 @lru_cache(_REMEMBERED)
@@ -79,16 +116,18 @@ class Codec:
         """A SEND frame but for its command and route. Raises `Invalid` if it is too large."""
         given, body = message.headers, message.body
         headers = {
-            name: value
+            written: value
             for name, value in given.items()
-            if _ordinary[name]
+            if (written := _on_broker[name])
             and type(value) is str
             and ((len(value) < _SHORT_VALUE and "\0" not in value) or _fits(value))
         }
         stated = given.get("persistent") == ("true" if message.durable else "false")
         if len(headers) + stated < len(given) or len(headers) > _MAX_HEADERS:
-            headers = self._with_the_rest(headers, given, stated)
+            headers = _with_the_rest(headers, given, stated)
         headers[marks.ID] = message.id
+        if "priority" in given or GROUP in given:
+            self._add_native_properties(headers)
         flags = "" if stated else _UNSTATED
         if persistent or message.durable:
             headers["persistent"] = "true"
@@ -100,7 +139,7 @@ class Codec:
         if flags:
             headers[marks.FLAGS] = flags
         if message.destination != to:
-            headers[marks.DESTINATION] = marks.write_address(message.destination)
+            headers[marks.DESTINATION] = _write_address(message.destination)
         if message.expires:
             native = may_expire and 0 < message.expires < 2**63
             headers["expires" if native else marks.EXPIRES] = str(message.expires)
@@ -111,24 +150,12 @@ class Codec:
             self._flavour.check_size(len(head), len(body))
         return b"%b\n%b\0" % (head, body)
 
-    def _with_the_rest(self, plain: dict[str, str], given: Headers, stated: bool) -> dict[str, str]:
-        """Pack what cannot go as it is, and show native readers as much of that as is safe."""
-        headers = dict(itertools.islice(plain.items(), _MAX_HEADERS))
-        rest = {name: value for name, value in given.items() if name not in headers}
-        if stated:
-            del rest["persistent"]
-        for name, value in rest.items():
-            text = as_text(value)
-            if name == "priority":
-                shown = self._flavour.carries_priority and text in _PRIORITIES
-            else:
-                shown = self._native_groups if name == GROUP else _ordinary[name]
-            if shown and len(headers) < _MAX_HEADERS and _fits(text):
-                headers[name] = text
-        packed = base64.b64encode(pack(rest)).decode()
-        for piece, start in enumerate(range(0, len(packed), _MAX_VALUE_BYTES)):
-            headers[_types_mark(piece)] = packed[start : start + _MAX_VALUE_BYTES]
-        return headers
+    def _add_native_properties(self, headers: dict[str, str]) -> None:
+        priority = headers.get(_on_broker["priority"], "")
+        if self._flavour.carries_priority and priority in _PRIORITIES:
+            headers["priority"] = priority
+        if self._native_groups and (group := headers.get(_on_broker[GROUP])):
+            headers[GROUP] = group
 
     def _find_reply_headers(self, reply_to: Address) -> dict[str, str]:
         headers = {marks.REPLY_TO: marks.write_address(reply_to)}
@@ -144,9 +171,9 @@ class Codec:
         if id_ is None:
             return self._decode_native(frame, body, lies_at)
         headers: Headers = {
-            name: unescape(value) if "\\" in value else value
+            given: unescape(value) if "\\" in value else value
             for name, value in frame.items()
-            if _ordinary[name]
+            if (given := _as_given[name])
         }
         flags = frame.get(marks.FLAGS, "")
         durable = frame.get("persistent") == "true" and _TRANSIENT not in flags
