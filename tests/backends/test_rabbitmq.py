@@ -314,8 +314,9 @@ class TestQuorumQueues:
         sent = driver.send(numbered(jobs, range(3)))
         for _ in range(rounds):
             reader = driver.consume("jobs")
-            got = [(each.message.id, each.message.headers) for each in reader.rest()]
-            assert got == [(each.id, {}) for each in sent]
+            for delivery, expected in zip(reader.rest(), sent, strict=True):
+                assert (delivery.message.id, delivery.message.headers) == (expected.id, {})
+                delivery.attempts = 0  # as the core does, knowing that no client has had it
             reader.close()
 
     def test_a_window_that_was_never_read_is_not_dropped_either(self, driver):
@@ -327,6 +328,18 @@ class TestQuorumQueues:
         for _ in range(25):
             in_reactor(open_and_close)
         assert numbers(driver.consume("jobs").rest()) == [0, 1, 2]
+
+    def test_a_worn_window_is_renewed_before_the_broker_times_it_out(self, driver, monkeypatch):
+        jobs = driver.declare("jobs", QueueSpec(queue_type="quorum", delivery_limit=2))
+        driver.send(numbered(jobs, [1]))
+        first = driver.consume("jobs")
+        first.take(1)
+        first.close()
+        monkeypatch.setattr("proxy.backends.rabbitmq.feed.WORN_SECONDS", 0.05)
+        stuck = driver.consume("jobs")
+        assert stuck.take(1)[0].attempts == 1
+        assert isinstance(stuck.endings.take(1)[0], Unavailable)
+        assert [each.attempts for each in driver.consume("jobs").rest()] == [0]
 
     def test_order_holds_while_the_window_widens(self, driver):
         driver.send(numbered(driver.declare("jobs", QueueSpec(queue_type="quorum")), range(900)))

@@ -3,16 +3,21 @@
 from contextlib import suppress
 from typing import Any
 
+from twisted.internet.defer import DeferredLock
+
 from proxy.backends.rabbitmq.connection import Channel
 from proxy.backends.rabbitmq.inflow import Inflow
 from proxy.backends.rabbitmq.messages import Translator
-from proxy.backends.rabbitmq.upkeep import Upkeep
+from proxy.backends.rabbitmq.upkeep import CountedDelivery, Upkeep
 from proxy.core.backend import Delivery, Feed, QueueReader
 from proxy.core.clock import Signal, cancel, later, soon, spawn
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.wire.amqp import ack_frame, spec
 
-_ACK_DELAY_SECONDS = 0.005
+_ACK_DELAY_SECONDS = 0.02
+_LARGE_BYTES = 32 * 1024
+WORN_SECONDS = 600
+"""Twice this is within RabbitMQ's usual consumer timeout, which would give the window back."""
 
 
 class QueueFeed(Inflow, Feed):
@@ -36,11 +41,13 @@ class QueueFeed(Inflow, Feed):
         self._may_overlap: bool | None = None
         self._holding_acks = False
         self._closing = False
-        self._out: dict[int, Delivery] = {}
+        self._closing_lock = DeferredLock()
+        self._out: dict[int, CountedDelivery] = {}
         self._settled: list[int] = []  # tags that the broker has not been told of
         self._lowest_unsettled = 1
         self._handed_over = 0
         self._ack_timer: Any = None
+        self._wear_timer: Any = None
 
     async def open(self, window: int) -> None:
         self._window = window
@@ -65,8 +72,12 @@ class QueueFeed(Inflow, Feed):
         if self._arrived:
             soon(self._hand_over)
         # Each ack costs the broker as much as a message does, so they wait while credit lasts.
-        settled = len(self._settled)
-        if 4 * settled >= self._prefetch or 2 * len(self._out) >= self._prefetch:
+        # A prompt one can spare it writing a large body to disk.
+        if (
+            4 * len(self._settled) >= self._prefetch
+            or 2 * len(self._out) >= self._prefetch
+            or (deliveries and len(deliveries[0].message.body) >= _LARGE_BYTES)
+        ):
             soon(self._send_acks)
         elif self._ack_timer is None:
             self._ack_timer = later(_ACK_DELAY_SECONDS, self._send_acks)
@@ -84,9 +95,13 @@ class QueueFeed(Inflow, Feed):
         await super().catch_up()
 
     async def close(self) -> None:
-        if self._closing:
-            return
+        async with self._closing_lock:
+            if not self._closing:
+                await self._give_back()
+
+    async def _give_back(self) -> None:
         self._closing = True
+        cancel(self._wear_timer)
         self._channel.on_end = lambda error: None
         if self._changing:  # Cancelling a consumer before it is confirmed crashes the connection.
             await self._changed.wait()
@@ -107,14 +122,28 @@ class QueueFeed(Inflow, Feed):
     def _hand_over(self) -> None:
         count = min(len(self._arrived), self._window - len(self._out))
         if count > 0 and not self._closing and self._channel.error is None:
-            self._reader.received(self._take(count))
+            deliveries = self._take(count)
+            if self._wear_timer is None:
+                self._wear_timer = later(WORN_SECONDS, self._check_wear, self._handed_over)
+            self._reader.received(deliveries)
+
+    def _check_wear(self, old_up_to: int) -> None:
+        self._wear_timer = later(WORN_SECONDS, self._check_wear, self._handed_over)
+        old = [each for each in self._out.values() if each.returns and each.tag <= old_up_to]
+        if self._upkeep.is_worn(old):
+            spawn(self._start_afresh())
+
+    async def _start_afresh(self) -> None:
+        await self.close()
+        self._ended(Unavailable("messages near their delivery limit were published anew"))
 
     def _take(self, count: int) -> list[Delivery]:
         translate, next_arrival, out = self._translator.message, self._arrived.popleft, self._out
-        deliveries = []
+        deliveries: list[Delivery] = []
         for tag in range(self._handed_over + 1, self._handed_over + count + 1):
             message, attempts = translate(*next_arrival())
-            out[tag] = delivery = Delivery(message, self, tag, attempts)
+            out[tag] = delivery = CountedDelivery(message, self, tag, attempts)
+            delivery.returns = attempts
             deliveries.append(delivery)
         self._handed_over += count
         return deliveries
@@ -197,6 +226,7 @@ class QueueFeed(Inflow, Feed):
 
     def _ended(self, error: ProxyError) -> None:
         self._closing = True
+        cancel(self._wear_timer)
         self._arrived.clear()
         self._out.clear()
         if self._channel.connection.error is None:

@@ -1,5 +1,6 @@
 """What a feed must find out, and do, so that its coming and going costs a queue nothing."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from proxy.backends.rabbitmq.publisher import Publisher
@@ -9,6 +10,13 @@ from proxy.core.backend import Delivery
 from proxy.core.clock import within
 
 _RENEW_SECONDS = 3
+
+
+class CountedDelivery(Delivery):
+    """`returns` stays the broker's own count, while the core may correct `attempts`."""
+
+    __slots__ = ("returns",)
+    returns: int
 
 
 @dataclass(frozen=True)
@@ -21,17 +29,19 @@ class Upkeep:
     async def outlives_its_consumers(self) -> bool:
         return await self.queues.is_permanent(self.queue)
 
-    async def renew_if_worn(self, deliveries: list[Delivery]) -> list[Delivery]:
-        """Of deliveries about to be given back, those that fresh copies have replaced.
+    def is_worn(self, deliveries: Iterable[CountedDelivery]) -> bool:
+        """A quorum queue counts each return and drops a message after too many.
 
-        A quorum queue counts each return and drops a message after too many, so before that the
-        window goes to the end of the queue as new. No other kind of queue counts past 1.
+        No other kind of queue counts past 1.
         """
-        declared = self.queues.delivery_limit(self.queue)
         worn = max(2, self.usual_limit * 3 // 4)
-        if declared is not None:
+        if (declared := self.queues.delivery_limit(self.queue)) is not None:
             worn = min(worn, declared * 3 // 4)
-        if all(delivery.attempts < worn for delivery in deliveries):
+        return any(delivery.returns >= worn for delivery in deliveries)
+
+    async def renew_if_worn(self, deliveries: list[CountedDelivery]) -> list[Delivery]:
+        """Put a worn window at the end of the queue as new, and say which may now be settled."""
+        if not self.is_worn(deliveries):
             return []
         parcel = (queue_address(self.queue), [delivery.message for delivery in deliveries])
         bounces = await within(_RENEW_SECONDS, self.publisher.publish([parcel], False), "renewing")

@@ -8,6 +8,7 @@ import re
 import struct
 from collections.abc import Callable
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from proxy.core.message import PROPERTIES, SHADOWED_PREFIX, Headers, Typed
@@ -32,6 +33,8 @@ _IN_WIRE_ORDER = (
     _CLUSTER_ID,
 )
 _FLAGS = {name: 0x8000 >> place for place, name in enumerate(_IN_WIRE_ORDER)}
+_TABLE_FLAG = _FLAGS[_TABLE]
+_BEFORE_ALL = 0x10000
 _NUMBER_BYTES = {"persistent": 1, "priority": 1, "timestamp": 8}
 _MODES = {"true": b"\2", "false": b"\1"}
 _MODE_NAMES = {2: "true", 1: "false"}
@@ -137,6 +140,11 @@ def _usual_place(name: str) -> _Place:
     return 0, encode_value, short_string(name)
 
 
+@lru_cache(256)
+def _in_wire_order(*flags: int) -> Callable[[dict[int, bytes]], tuple[bytes, ...]]:
+    return itemgetter(*sorted(flags, reverse=True))
+
+
 def _in_the_table(misfits: Headers) -> Headers:
     """A property that does not fit its field is still shown; what no table can hold is not."""
     return {SHADOWED_PREFIX + name: value for name, value in misfits.items() if name in PROPERTIES}
@@ -162,7 +170,7 @@ class PropertyEncoder:
         self, headers: Headers, reply_to: str | None = None, own: Headers | None = None
     ) -> bytes:
         """`own` headers are the caller's and never withheld. What they displace is a misfit."""
-        fields: dict[int, bytes] = {}
+        fields = {0: b""}  # by flag, with a spare so that `itemgetter` always gives a tuple
         entries: list[bytes] = []
         misfits: Headers = {}
         places = self._places
@@ -190,8 +198,9 @@ class PropertyEncoder:
             fields[_FLAGS[_REPLY_TO]] = short_string(reply_to)
         if entries:
             table = b"".join(entries)
-            fields[_FLAGS[_TABLE]] = _LENGTH.pack(len(table)) + table
-        return sum(fields).to_bytes(2) + b"".join(map(fields.__getitem__, sorted(fields)[::-1]))
+            fields[_TABLE_FLAG] = _LENGTH.pack(len(table)) + table
+        fields[_BEFORE_ALL] = sum(fields).to_bytes(2)
+        return b"".join(_in_wire_order(*fields)(fields))
 
     def _find_place(self, name: str) -> _Place:
         place = _usual_place(name)

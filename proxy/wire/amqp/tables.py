@@ -22,14 +22,15 @@ _NUMBERS = {
 # RabbitMQ drops a connection that sends it these spellings of the same types.
 _SPELLINGS = {"U": "s", "L": "l"}
 _INT32 = range(-(2**31), 2**31)
+_OCTETS = [bytes((number,)) for number in range(256)]
 _STRING = ord("S")
 
 
 def short_string(text: str | bytes) -> bytes:
     try:
         raw = text.encode() if isinstance(text, str) else text
-        return bytes((len(raw),)) + raw
-    except ValueError:
+        return _OCTETS[len(raw)] + raw
+    except (IndexError, ValueError):
         raise AmqpError("a name must be at most 255 bytes of UTF-8", spec.SYNTAX_ERROR) from None
 
 
@@ -42,7 +43,8 @@ def encode_value(value: Any, depth: int = 1) -> bytes:
     """The type letter and the value, for a value that lies within `depth` tables and arrays."""
     try:
         if isinstance(value, str):
-            return _sized(b"S", value.encode())
+            raw = value.encode()
+            return _SIZED.pack(b"S", len(raw)) + raw
         kind, value = (value.kind, value.value) if type(value) is Typed else (_kind(value), value)
         if kind in _NUMBERS:
             if not math.isfinite(value):
@@ -94,11 +96,12 @@ def decode_table(data: bytes, at: int = 0) -> tuple[Headers, int]:
 def _read_table(data: bytes, at: int, depth: int) -> tuple[Headers, int]:
     end = at + 4 + _LENGTH.unpack_from(data, at)[0]
     at += 4
+    depth += 1
     table: Headers = {}
     while at < end:
         value_at = at + 1 + data[at]
         name = data[at + 1 : value_at].decode("utf-8", "replace")
-        table[name], at = _read_value(data, value_at, depth + 1)
+        table[name], at = _read_value(data, value_at, depth)
     if at != end or end > len(data):
         raise IndexError
     return table, end
