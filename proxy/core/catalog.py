@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -66,6 +66,7 @@ class Catalog:
         self._bound_to: dict[tuple[str, bool], dict[str, None]] = {}
         self._tenant = tenant
         self._locks = Locks()
+        self._being_made = 0
 
     def spec(self, queue: str) -> QueueSpec:
         known = self.queues.get(queue)
@@ -134,13 +135,19 @@ class Catalog:
     def bindings_to(self, name: str, exchange: bool = False) -> list[Binding]:
         return [self.bindings[each] for each in self._bound_to.get((name, exchange), ())]
 
-    def _check_quota(self) -> None:
+    @contextmanager
+    def _room_for_one(self) -> Iterator[None]:
+        """Hold a place in the quota while a destination is being made."""
         quota = self._tenant.settings.quotas.destinations
-        used = (
-            len(self.queues) + len(self.temporary) + len(self.exchanges) - len(BUILT_IN_EXCHANGES)
-        )
+        exchanges = len(self.exchanges) - len(BUILT_IN_EXCHANGES)
+        used = len(self.queues) + len(self.temporary) + exchanges + self._being_made
         if quota is not None and used >= quota:
             raise OverLimit(f"the tenant's quota of {quota} destinations is used up")
+        self._being_made += 1
+        try:
+            yield
+        finally:
+            self._being_made -= 1
 
     # Targets
 
@@ -172,31 +179,30 @@ class Catalog:
                     raise conflict
                 known = None  # deleted on the broker, behind our back
             if known is None:
-                self._check_quota()
-            adopts = known is None or (known.spec is None and (strict or bool(spec.arguments())))
-            wanted = spec if adopts else self.spec(name)
-            await gather(
-                link.call(partial(self._make_queue, name, wanted, link))
-                for link in links
-                if adopts or name not in link.present
-            )
-            if adopts:
-                owner = self._tenant.store.proxy_id if spec.exclusive else None
-                record = {"spec": spec.model_dump(exclude_none=True), "owner": owner}
-                await self._record(Change("queue", name, record))
+                with self._room_for_one():
+                    await self._add_queue(name, spec)
+            elif known.spec is None and (strict or spec.arguments()):
+                await self._add_queue(name, spec)
+            else:
+                missing = [link for link in links if name not in link.present]
+                await self._make_on(missing, name, self.spec(name))
         self._tenant.housekeeper.queue_used(name)
 
+    async def _add_queue(self, name: str, spec: QueueSpec) -> None:
+        await self._make_on(self._tenant.placement.declaring, name, spec)
+        owner = self._tenant.store.proxy_id if spec.exclusive else None
+        record = {"spec": spec.model_dump(exclude_none=True), "owner": owner}
+        await self._record(Change("queue", name, record))
+
+    async def _make_on(self, links: list[Link], name: str, spec: QueueSpec) -> None:
+        await gather(link.call(partial(self._make_queue, name, spec, link)) for link in links)
+
     async def declare_temporary(self, name: str, spec: QueueSpec) -> None:
-        self._check_quota()
         # The broker's expiry clears up after a proxy that dies.
         spec = spec.model_copy(update={"expires": _TEMPORARY_EXPIRES_MS, "exclusive": True})
+        with self._room_for_one():
+            await self._make_on(self._tenant.placement.declaring, name, spec)
         self.temporary[name] = spec
-        try:
-            links = self._tenant.placement.declaring
-            await gather(link.call(partial(self._make_queue, name, spec, link)) for link in links)
-        except BaseException:
-            del self.temporary[name]
-            raise
         self._tenant.queue(name).review()
         self._tenant.switch.carry(name)
 
@@ -277,9 +283,9 @@ class Catalog:
     async def declare_exchange(self, name: str, spec: ExchangeSpec) -> None:
         async with self._locks.hold(f"{RESERVED_PREFIX}exchange.{name}"):
             if (known := self.exchanges.get(name)) is None:
-                self._check_quota()
-                await self._on_declaring(lambda exchanges: exchanges.declare(name, spec))
-                await self._record(Change("exchange", name, {"spec": spec.model_dump()}))
+                with self._room_for_one():
+                    await self._on_declaring(lambda exchanges: exchanges.declare(name, spec))
+                    await self._record(Change("exchange", name, {"spec": spec.model_dump()}))
                 return
             for field, value in spec:
                 if value != (has := getattr(known, field)):

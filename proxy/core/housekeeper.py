@@ -13,6 +13,7 @@ from proxy.core.clock import Signal, now_ms, sleep, soon, spawn
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.rules import refuses_when_full
 from proxy.core.store import Json
+from proxy.core.topology import PLAIN_QUEUE
 
 if TYPE_CHECKING:
     from proxy.core.tenant import Tenant
@@ -29,6 +30,7 @@ class Housekeeper:
         self._subject = f"{tenant.name}/in-use"
         self._used: dict[str, int] = {}  # when each expiring queue was last used here
         self._doomed: Counter[str] = Counter()
+        self._spared: set[str] = set()  # auto-delete queues that could not go at the first try
         self._judged = Signal()
 
     def queue_used(self, name: str) -> None:
@@ -55,6 +57,8 @@ class Housekeeper:
         try:
             await self._quietly(self._delete_if_unused(name))
         finally:
+            if name in self._tenant.catalog.queues or name in self._tenant.catalog.temporary:
+                self._spared.add(name)
             self._doomed[name] -= 1
             if not self._doomed[name]:
                 del self._doomed[name]
@@ -81,18 +85,23 @@ class Housekeeper:
 
     async def _report(self, question: Json) -> Json:
         """Of the queues asked about: those with consumers here, and when the others were used."""
-        queues = self._tenant.queues
         return {
             "proxy": self._tenant.store.proxy_id,
-            "busy": [
-                name for name in question if name in queues and queues[name].dispatcher.consumers
-            ],
+            "busy": list(filter(self._has_consumers, question)),
             "used": {name: self._used[name] for name in question if name in self._used},
         }
+
+    def _has_consumers(self, name: str) -> bool:
+        queue = self._tenant.queues.get(name)
+        return queue is not None and bool(queue.dispatcher.consumers)
 
     async def _round(self) -> None:
         tenant, catalog = self._tenant, self._tenant.catalog
         await self.bridge.update()
+        spared, self._spared = self._spared, set()
+        for name in spared:
+            if catalog.spec(name).auto_delete and not self._has_consumers(name):
+                self.queue_unused(name)
         self._used = {name: used for name, used in self._used.items() if name in catalog.queues}
         if not tenant.leads:
             for name in [name for name, queue in tenant.queues.items() if queue.swept]:
@@ -156,9 +165,11 @@ class Housekeeper:
 
     async def _delete_if_unused(self, name: str) -> None:
         tenant = self._tenant
+        if (spec := tenant.catalog.spec(name)) is PLAIN_QUEUE:  # it has gone already
+            return
 
         def unused() -> bool:
-            return not (name in tenant.queues and tenant.queues[name].dispatcher.consumers)
+            return tenant.catalog.spec(name) is spec and not self._has_consumers(name)
 
         if name not in tenant.catalog.temporary:
             reports = await tenant.store.ask(self._subject, [name])

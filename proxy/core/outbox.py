@@ -142,13 +142,13 @@ class Outbox:
             else:
                 self._unsent.popleft()
             self._jobs.append(job)
-            if unchecked := {target for target, _ in job.runs if target.checked is not state}:
+            if unchecked := [target for target, _ in job.runs if target.checked is not state]:
                 self._stalled = True
                 spawn(self._prepare(job, unchecked))
             else:
                 tenant.publisher.publish(job.runs, job.atomic, partial(self._answered, job))
 
-    async def _prepare(self, job: _Job, targets: set[Target]) -> None:
+    async def _prepare(self, job: _Job, targets: list[Target]) -> None:
         tenant = self._session.tenant
         errors: dict[Target, ProxyError] = {}
 
@@ -158,7 +158,7 @@ class Outbox:
             except ProxyError as error:
                 errors[target] = error
 
-        await gather(map(prepare, targets))
+        await gather(map(prepare, dict.fromkeys(targets)))
         runs, refused = job.runs, []
         if errors:
             # What follows a refused send is refused with it, so that a retry keeps the order.

@@ -1,0 +1,89 @@
+"""A tenant's quotas, and the slowing of failed logins."""
+
+import time
+
+import pytest
+
+from tests.support.proxy import wait_until
+from tests.support.stomp import Refused
+
+
+def admitted(proxy):
+    try:
+        return proxy.stomp()
+    except Refused:
+        return None
+
+
+def test_connections(start_proxy):
+    proxy = start_proxy(quotas={"connections": 2})
+    first, _ = proxy.stomp(), proxy.stomp()
+    with pytest.raises(Refused, match="quota of 2 connections"):
+        proxy.stomp()
+    first.disconnect()
+    wait_until(lambda: admitted(proxy))
+
+
+def test_subscriptions_count_across_connections(start_proxy):
+    proxy = start_proxy(quotas={"subscriptions": 2})
+    client = proxy.stomp()
+    first = client.subscribe("/queue/a")
+    client.subscribe("/topic/b")
+    with pytest.raises(Refused, match="quota of 2 subscriptions"):
+        proxy.stomp().subscribe("/topic/c")
+    client.unsubscribe(first)
+    proxy.stomp().subscribe("/topic/c")
+
+
+def test_destinations_hold_even_when_asked_for_together(start_proxy):
+    proxy = start_proxy(quotas={"destinations": 2})
+    greedy = proxy.stomp()
+    greedy.write(*(greedy.encode("SEND", destination=f"/queue/{n}", receipt=n) for n in range(5)))
+    *receipts, error = greedy.until_closed()
+    assert [each["receipt-id"] for each in receipts] == ["0", "1"]
+    assert "quota of 2 destinations" in error.reason
+    proxy.stomp().send("/queue/1", "those that exist still work")
+
+
+def test_the_message_rate_slows_the_sender_and_drops_nothing(start_proxy):
+    proxy = start_proxy(quotas={"messages_per_second": 200})
+    client, bodies = proxy.stomp(), [str(number) for number in range(220)]
+    started = time.monotonic()
+    client.send_all("/queue/q", bodies)
+    assert time.monotonic() - started >= 0.95  # 20 go at once
+    client.subscribe("/queue/q")
+    assert client.texts(len(bodies)) == bodies
+
+
+def test_a_full_disk_quota_refuses_sends_until_consumers_make_room(start_proxy):
+    proxy = start_proxy(quotas={"disk_bytes": 2_000_000})
+    client, stored = proxy.stomp(), 0
+
+    def fill():
+        nonlocal stored
+        for stored in range(100):  # noqa: B007
+            client.send("/queue/q", bytes(100_000))
+
+    with pytest.raises(Refused, match="quota"):
+        fill()
+    reader = proxy.stomp()
+    reader.subscribe("/queue/q")
+    assert 10 <= len(reader.messages(stored)) <= 25
+
+    def accepted():
+        try:
+            return proxy.stomp().send("/queue/q", bytes(100_000)) is None
+        except Refused:
+            return False
+
+    wait_until(accepted)
+
+
+def test_repeated_failed_logins_are_slowed(start_proxy):
+    proxy = start_proxy()
+    started = time.monotonic()
+    for _ in range(6):
+        with pytest.raises(Refused, match="login refused"):
+            proxy.stomp(passcode="wrong")
+    assert time.monotonic() - started >= 0.25 + 0.5 + 1
+    proxy.stomp()
