@@ -4,6 +4,7 @@ import itertools
 import json
 import secrets
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from twisted.internet.defer import DeferredLock
@@ -20,6 +21,7 @@ from proxy.wire.stomp import encode, unescape
 
 _MANAGEMENT = "activemq.management"
 _ANSWERS = "activemq.mqproxy.answers"
+_DIVERT = "mqproxy.reply-to."
 _ANSWER_SECONDS = 30
 _POLL_SECONDS = 0.005
 _MAX_IDLE_POLLS = 200
@@ -104,6 +106,8 @@ class Artemis(Flavour):
     def __init__(self, prefix: str) -> None:
         self.names = Names(prefix, special="*#", internal=r"activemq\.|\$", many_words="#")
         self._returned: dict[str, bool] = {}
+        self._to_divert: set[str] = set()
+        self._diverted: set[str] = set()
 
     async def attach(self, link: Link) -> None:
         await super().attach(link)
@@ -122,6 +126,27 @@ class Artemis(Flavour):
 
     def route(self, name: str, topic: bool) -> Route:
         return {"destination": name, "destination-type": "MULTICAST" if topic else "ANYCAST"}
+
+    def reply_to(self, name: str, topic: bool) -> str:
+        alias = ("topic://" if topic else "queue://") + name
+        if alias not in self._diverted:
+            self._to_divert.add(alias)
+        return alias
+
+    async def prepare_replies(self) -> None:
+        if self._to_divert:
+            await gather([self._divert(alias) for alias in list(self._to_divert)])
+
+    async def _divert(self, alias: str) -> None:
+        """JMS workers need `queue://name`, which to STOMP workers is an address of its own."""
+        scheme, separator, name = alias.partition("://")
+        divert, kind = _DIVERT + alias, _SPELLINGS[scheme + separator]
+        with suppress(_Failed):  # It may be there from an earlier run.
+            await self._management.call(
+                "createDivert", divert, divert, alias, name, True, None, None, kind
+            )
+        self._to_divert.discard(alias)
+        self._diverted.add(alias)
 
     def name_in(self, destination: str) -> str:
         # A message keeps the prefix that its sender used on an acceptor which has them.
@@ -263,7 +288,12 @@ class Artemis(Flavour):
             return None
         return QueueInfo(_waiting(queue), int(queue["consumerCount"]))
 
-    async def delete(self, name: str) -> None:
+    async def delete(self, name: str, temporary: bool) -> None:
+        if temporary and (alias := f"queue://{name}") in self._diverted:
+            self._diverted.remove(alias)
+            call = self._management.call
+            with suppress(_Failed):  # The address is there only if a STOMP worker has used it.
+                await gather([call("destroyDivert", _DIVERT + alias), call("deleteAddress", alias)])
         if await self.find(name, likely=False) is not None:
             try:
                 await self._management.call("destroyQueue", name, True, True)

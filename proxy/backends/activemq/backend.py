@@ -163,7 +163,7 @@ class ActiveMQBackend(Backend):
         with self._asking():
             self._queues.declared.pop(name, None)
             self._queues.had_durable.pop(name, None)
-            await self._flavour.delete(self._names.on_broker(name))
+            await self._flavour.delete(self._names.on_broker(name), is_temporary(name))
 
     async def list_queues(self) -> list[str] | None:
         with self._asking():

@@ -203,7 +203,7 @@ class Classic(Flavour):
             there = likely or await self._has_messages(name)
         return QueueInfo(depth=None) if there else None
 
-    async def delete(self, name: str) -> None:
+    async def delete(self, name: str, temporary: bool) -> None:
         if await self.find(name, likely=False) is not None:
             inbound, drain = self.link.inbound, _Drain()
             id_ = inbound.new_id()

@@ -160,9 +160,9 @@ class Codec:
     def _find_reply_headers(self, reply_to: Address) -> dict[str, str]:
         headers = {marks.REPLY_TO: marks.write_address(reply_to)}
         if reply_to.exchange in (QUEUE, REPLY, TOPIC):
-            name = self._flavour.names.on_broker(reply_to.key)
-            route = self._flavour.route(name, topic=reply_to.exchange == TOPIC)
-            headers["reply-to"] = self._replies.verify(reply_to.key) or route["destination"]
+            headers["reply-to"] = self._replies.verify(reply_to.key) or self._flavour.reply_to(
+                self._flavour.names.on_broker(reply_to.key), topic=reply_to.exchange == TOPIC
+            )
         return headers
 
     def decode(self, frame: dict[str, str], body: bytes, lies_at: Address) -> Message:

@@ -61,7 +61,14 @@ class Flavour(ABC):
 
     @abstractmethod
     def route(self, name: str, topic: bool) -> Route:
-        """For SEND. Its `destination` also serves as a `reply-to`."""
+        """For SEND."""
+
+    def reply_to(self, name: str, topic: bool) -> str:
+        """What native workers can answer to, once `prepare_replies` has been awaited."""
+        return self.route(name, topic)["destination"]
+
+    async def prepare_replies(self) -> None:
+        return
 
     @abstractmethod
     def name_in(self, destination: str) -> str:
@@ -123,7 +130,7 @@ class Flavour(ABC):
         """If the broker will not say, the queue is taken to exist if that is `likely`."""
 
     @abstractmethod
-    async def delete(self, name: str) -> None: ...
+    async def delete(self, name: str, temporary: bool) -> None: ...
 
     @abstractmethod
     async def queues(self) -> list[str] | None: ...

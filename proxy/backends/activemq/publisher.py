@@ -162,6 +162,7 @@ class Publisher:
             raise self._link.inbound.error
         for queue in batch[0].turning_durable:
             await self._flavour.fix_order(self._flavour.names.on_broker(queue))
+        await self._flavour.prepare_replies()
         parts = [part for unit in batch for part in unit.parts]
         doubtful = list({part.address for part in parts if self._may_be_gone(part.address)})
         found: dict[Address, bytes | None] = {}
