@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from proxy.core.address import Address
+from proxy.core.address import TOPIC, Address
 from proxy.core.backend import Bounce
 from proxy.core.clock import Signal, cancel, later, now_ms, sleep
 from proxy.core.errors import ProxyError, Unavailable
@@ -108,8 +108,9 @@ class Scheduler:
         for bounce in bounces:
             if isinstance(bounce.error, Unavailable):
                 raise bounce.error
-        if bounces:
-            await tenant.dead_letters.send([each.message for each in bounces], "", "unroutable")
+        # A topic with no subscriber is no failure.
+        if lost := [b.message for b in bounces if b.error or b.address.exchange != TOPIC]:
+            await tenant.dead_letters.send(lost, "", "unroutable")
         await tenant.store.put_delayed(tenant.name, again)
         await tenant.store.remove_delayed(tenant.name, finished)
 

@@ -34,11 +34,10 @@ def test_a_repeated_message_comes_once_more_for_each_repeat(proxy):
     client.subscribe(queue)
     started = now_ms()
     client.send(queue, "tick", scheduled(DELAY=100, PERIOD=200, REPEAT=2))
-    client.send(queue, "end", scheduled(DELAY=1500))
     ticks = client.messages(3)
     assert now_ms() - started >= 500
     assert len({tick["message-id"] for tick in ticks}) == 3
-    assert [tick.text for tick in ticks] + client.texts_until("end") == ["tick"] * 3
+    assert rest(client, queue, scheduled(DELAY=300)) == []
 
 
 def test_a_delay_in_a_transaction_needs_the_commit(embedded_proxy):
@@ -55,7 +54,7 @@ def test_cron_delivers_at_each_of_its_times(embedded_proxy):
     client, topic = embedded_proxy.stomp("activemq"), new_topic()
     client.subscribe(topic)
     first = (time.time() // 2 + 1) * 2
-    client.send(topic, "tick", scheduled(CRON="*/2 * * * * *"))  # the sixth field: seconds
+    client.send(topic, "tick", scheduled(CRON="*/2 * * * * *"))  # with a field for seconds
     for due in (first, first + 2):
         assert client.message().text == "tick"
         assert time.time() >= due

@@ -39,10 +39,10 @@ def test_a_stalled_broker_pushes_back_without_costing_the_client_its_connection(
     proxy = start_proxy({"limits": {"unconfirmed_bytes": 100_000}}, url=broker.url)
     queue, reader = new_queue(), proxy.stomp()
     reader.send(queue, "first")
-    client = proxy.stomp(heart_beat="500,0")
     bodies = [number.ljust(500_000) for number in numbered(60)]
     broker.freeze()
-    frames = [client.encode("SEND", {"destination": queue}, body) for body in bodies]
+    frames = [reader.encode("SEND", {"destination": queue}, body) for body in bodies]
+    client = proxy.stomp(heart_beat="500,0")
     pouring = threading.Thread(
         target=client.write, args=(*frames, client.encode("DISCONNECT", receipt="bye"))
     )

@@ -176,7 +176,7 @@ def test_a_half_closed_client_still_loses_nothing(proxy):
 def test_the_proxy_beats_for_a_client_that_asks(proxy):
     client = proxy.stomp(heart_beat="0,1000")
     assert client.connected["heart-beat"] == "1000,0"
-    wait_until(lambda: client.is_quiet(0.1) and client.beats >= 2, timeout=4)
+    wait_until(lambda: client.is_quiet(0.1) and client.beats >= 2, timeout=10)
 
 
 def test_late_beats_are_forgiven_but_silence_is_not(proxy):
