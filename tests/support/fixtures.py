@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.proxy import BACKENDS, SHARED_TENANTS, Proxy, tenant
 
+LISTENERS = ["stomp", "amqp", "http", "admin"]
+
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
@@ -32,7 +34,7 @@ def borrow_proxy(backend_url, tmp_path_factory):
                 "tenants": {name: tenant(**settings) for name, settings in SHARED_TENANTS.items()},
             }
             folder = tmp_path_factory.mktemp(f"proxy-{backend}")
-            return started.enter_context(Proxy(config, folder, ["stomp", "amqp", "http", "admin"]))
+            return started.enter_context(Proxy(config, folder, LISTENERS))
 
         @contextmanager
         def borrow(backend):
