@@ -16,8 +16,8 @@ from proxy.backends.embedded.engine import Engine
 from proxy.backends.zeromq import plain
 from proxy.backends.zeromq.hub import PREFIX, Hub, Listeners
 from proxy.backends.zeromq.protocol import DEFAULT_PORT
-from proxy.core.allocator import tune_memory
 from proxy.core.errors import ProxyError
+from proxy.process import tune_memory
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -1,11 +1,19 @@
-"""Memory settings for a process that moves batches of messages."""
+"""Settings of the process that suit many connections and large batches."""
 
 import ctypes
 import gc
 import platform
+import resource
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 32 * 1024 * 1024
+_OPEN_FILES = 1_048_576
+
+
+def raise_open_files_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def tune_memory() -> None:
