@@ -31,6 +31,7 @@ public class JmsClient {
             case "produce" -> {
                 var text = session.createTextMessage("za\u017c\u00f3\u0142\u0107");
                 text.setIntProperty("quantity", 3);
+                text.setStringProperty("padded", "a\0\0");
                 text.setJMSType("order");
                 producer.send(queue, text);
                 var bytes = session.createBytesMessage();

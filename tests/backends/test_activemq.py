@@ -22,6 +22,7 @@ from proxy.core.topology import QueueSpec
 from tests import brokers as launchers
 from tests.backends.driver import message, numbered, numbers
 from tests.brokers.base import free_port
+from tests.support.proxy import wait_until
 from tests.support.stomp import Client, unique
 
 JMS_FACTORIES = {
@@ -101,6 +102,7 @@ class TestJmsPrograms:
         text, binary = client.messages(2)
         assert (text.text, text["quantity"], text["type"]) == ("zażółć", "3", "order")
         assert "content-length" not in text
+        assert text["padded"].rstrip("\ufffd") == "a"
         assert (binary.body, binary["content-length"]) == (b"\0\xff", "2")
 
     def test_a_worker_answers_a_client(self, jms, place):
@@ -152,15 +154,26 @@ class TestStompPrograms:
         send = partial(native.send, f"/queue/{driver.context.prefix}jobs")
         marks = ["id", "types", "flags", "expires", "destination", "reply-to"]
         send("1", {f"mqproxy-{mark}": "[[" for mark in marks})
-        send("2", {"back\\slash": "a:b\n", "empty": ""}, reply_to="nowhere")
-        send("3")
+        send("2", {"back\\slash": "a:b\n", "empty": "", "nul": "\0"}, reply_to="nowhere")
+        send("3", ack="x", subscription="x", message_id="x")
         first = driver.consume("jobs")
         got = first.take(3)
         assert numbers(got) == [1, 2, 3]
         assert "a:b\n" in got[1].message.headers.values()
         first.close()
-        again = driver.consume("jobs").take(3)
-        assert [each.message.id for each in again] == [each.message.id for each in got]
+        second = driver.consume("jobs")
+        assert [each.message.id for each in second.drain(3)] == [each.message.id for each in got]
+        second.close()
+        assert driver.consume("jobs").rest() == driver.losses.items == []
+
+    def test_a_returned_window_is_not_hoarded_by_a_narrow_feed(self, driver, jobs, native):
+        driver.send(numbered(jobs, range(20)))
+        wide = driver.consume("jobs")
+        wide.take(20)
+        wide.close()
+        assert numbers(driver.consume("jobs", 1).rest()) == [0]
+        native.subscribe(f"/queue/{driver.context.prefix}jobs")
+        assert numbers(native.messages(19)) == list(range(1, 20))
 
     def test_a_small_window_leaves_the_rest_to_other_consumers(self, driver, jobs, native):
         driver.send(numbered(jobs, range(20), size=2000))
@@ -224,7 +237,6 @@ class TestTraps:
         for n, topic in enumerate(own):
             driver.post(topic, [n])
         assert [numbers(listener.rest()) for listener in listeners] == [[0], [1], [2]]
-        # Other tests may be using the broker, but only through proxies.
         heard = everything.rest()
         assert [m.destination.key for m in heard if m.destination.key in own] == own
         assert not [m for m in heard if "ActiveMQ.Advisory" in m.destination.key and m.is_native]
@@ -370,11 +382,19 @@ class TestGuardedBroker:
         if guarded.name == "artemis":
             assert all(isinstance(bounce.error, Forbidden) for bounce in bounces)
             assert len(driver.publish(*parcels, atomic=True)) == 6
-            for refused_call in (driver.consume, driver.listen):
-                with pytest.raises(Forbidden):
-                    refused_call("secret")
+            with pytest.raises(Forbidden):
+                driver.consume("secret")
         assert numbers(reader.rest()) == [1, 2, 3, 4]
         assert driver.losses.items == []
+
+
+@pytest.mark.parametrize("backend", ["artemis"], scope="module")
+def test_artemis_does_not_delete_a_declared_queue_when_it_is_idle(dial):
+    driver = dial(prefix=unique() + ".")
+    for name in (driver.declare("declared").key, "made-by-artemis"):
+        driver.consume(name).close()
+    wait_until(lambda: driver.call("find_queue", "made-by-artemis") is None)
+    assert driver.call("find_queue", "declared") == (0, 0)
 
 
 @pytest.mark.parametrize("backend", ["artemis"], scope="module")

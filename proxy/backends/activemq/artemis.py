@@ -97,6 +97,7 @@ def _waiting(queue: Mapping[str, str]) -> int:
 
 
 class Artemis(Flavour):
+    ack_header = "message-id"
     window_header = "consumer-window-size"
     least_weight = 200
     keeps_one_order = True
@@ -174,7 +175,8 @@ class Artemis(Flavour):
             del returned[old]
 
     def was_delivered(self, headers: Mapping[str, str]) -> bool:
-        if self._returned and self._returned.pop(headers["ack"].rpartition(",")[2], False):
+        returned = self._returned
+        if returned and returned.pop(headers["message-id"].rpartition(",")[2], False):
             return True
         return headers.get("redelivered") == "true"
 

@@ -90,7 +90,7 @@ class ActiveMQBackend(Backend):
             error = Unavailable(str(cause))
             if self._publisher is publisher:
                 self._publisher = None
-                inbound.error = error
+                inbound.error = error  # To the calls under way, this is no refusal.
                 lost(error)
             self._drop(connections, error)
 

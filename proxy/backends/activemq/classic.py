@@ -109,6 +109,7 @@ class _Drain(Progress):
 
 
 class Classic(Flavour):
+    ack_header = "ack"
     window_header = "activemq.prefetchSize"
     least_weight = 1
     keeps_one_order = False

@@ -13,14 +13,14 @@ from twisted.internet.defer import Deferred
 from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 
+from proxy.backends.activemq.reader import FrameReader
 from proxy.core.clock import cancel, later
 from proxy.core.errors import Forbidden, Invalid, OverLimit, ProxyError, Unauthorized, Unavailable
 from proxy.net.outlet import Outlet, socket_transport
-from proxy.wire.stomp import Frame, FrameError, Parser, encode, unescape
+from proxy.wire.stomp import Frame, FrameError, encode, unescape
 
 _TICKS_PER_BEAT = 2
 _SILENT_TICKS = 5
-_UNLIMITED = 2**31
 _DENIED = re.compile(r"not authorized|does not have permission|Security", re.IGNORECASE)
 _BAD_LOGIN = re.compile(r"password|validate user|Security|authenticat", re.IGNORECASE)
 _FULL = re.compile(r"is full|Limit.*reached", re.IGNORECASE)
@@ -50,15 +50,13 @@ class Inbox:
 
 
 class Connection(Protocol):
-    """Incoming headers stay escaped: most are never read, and an ack id goes back as it came."""
-
     def __init__(self, peer: str, heartbeat_seconds: float) -> None:
         self.error: ProxyError | None = None
         self.lost: Callable[[ProxyError], None] = lambda error: None
         self.session = ""  # the broker's name for this connection
         self._peer = peer
         self._beat_seconds = heartbeat_seconds
-        self._parser = Parser(_UNLIMITED, _UNLIMITED, _UNLIMITED)
+        self._reader = FrameReader()
         self._ids = map(str, itertools.count(1))
         self._inboxes: dict[str, Inbox] = {}
         self._waiting: dict[str, Deferred[Frame]] = {}
@@ -146,16 +144,15 @@ class Connection(Protocol):
         self._inboxes.clear()
         self.lost(error)
         while self._waiting:
-            self._waiting.pop(next(iter(self._waiting))).errback(error)
+            self._waiting.pop(next(iter(self._waiting))).errback(self.error)
 
     def dataReceived(self, data: bytes) -> None:
         self._silent_ticks = 0
         if sys.platform == "linux":
             # Classic sends nothing more until this is acknowledged, which could take 40 ms.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
-        self._parser.feed(data)
         try:
-            while not self.error and (frames := self._parser.read()):
+            for frames in self._reader.read(data):
                 self._sort(frames)
         except FrameError as error:
             self.drop(Unavailable(f"{self._peer} sent something that is not STOMP: {error}"))

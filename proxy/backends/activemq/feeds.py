@@ -102,6 +102,7 @@ class QueueFeed(_Reading, Feed):
         self._held = 0  # how much of that is taken
         self._sorting = False
         self._sorted = Signal()
+        self._gatherer = ""  # the subscription that fetched returned messages for sorting
         self._prodding = False
 
     async def open(self) -> None:
@@ -119,6 +120,8 @@ class QueueFeed(_Reading, Feed):
         acks = [delivery.tag for delivery in deliveries]
         self._held -= sum(map(self._weights.pop, acks))
         self._connection.write("".join([f"ACK\nid:{ack}\n\n\0" for ack in acks]).encode())
+        if self._gatherer and not self._weights:
+            self._stop_gathering()
         if self._surplus or self._held >= self._credit:
             soon(self._deliver)
 
@@ -163,20 +166,33 @@ class QueueFeed(_Reading, Feed):
 
     async def _sort_returned(self) -> None:
         """Classic puts each returned window behind those returned before, so fetch them all."""
-        selector = {"selector": "JMSRedelivered = TRUE", self._flavour.window_header: "100000"}
+        returned = {"selector": "JMSRedelivered = TRUE", self._flavour.window_header: "100000"}
         with suppress(ProxyError):
-            await self._subscribe(self._source | selector)
+            await self._subscribe(self._source | returned)
+            self._gatherer = self._subscriptions[-1]
             await self._flavour.catch_up_queue(self._name, self)
         self._sorting = False
         if not self._is_over():
-            self._accept(sorted(self._inbox.take(), key=_original_place))
+            frames = self._inbox.take()
+            own = [frame for frame in frames if frame[1]["subscription"] != self._gatherer]
+            in_order = sorted(frames, key=_original_place)
+            if in_order == frames and own == frames[: len(own)]:
+                self._stop_gathering()
+                in_order = own
+            self._accept(in_order)
         self._sorted.fire()
+
+    def _stop_gathering(self) -> None:
+        """Leave returned messages to whoever has room for them."""
+        self._connection.unsubscribe(self._gatherer)
+        self._gatherer = ""
 
     def _accept(self, frames: list[Frame]) -> None:
         decode, weigh, address = self._codec.decode, self._flavour.weight, self._address
+        ack_header = self._flavour.ack_header
         add, was_delivered, held = self._surplus.append, self._flavour.was_delivered, 0
         for _, headers, body in frames:
-            ack = headers["ack"]
+            ack = headers[ack_header]
             self._weights[ack] = weight = weigh(headers, body)
             held += weight
             add(Delivery(decode(headers, body, address), self, ack, int(was_delivered(headers))))

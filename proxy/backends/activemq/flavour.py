@@ -42,6 +42,8 @@ class Flavour(ABC):
 
     names: Names
     link: Link
+    ack_header: str
+    """The one that holds a MESSAGE's ack id, whatever headers its producer has set."""
     window_header: str
     least_weight: int
     """What the smallest message takes from a subscription's window."""
