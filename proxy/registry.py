@@ -99,6 +99,7 @@ class Registry:
                 self._check(self.catalog.changed(changes))
                 await self.store.write("", changes)
                 self.catalog = self.catalog.changed(changes)
+                soon(self._catch_up)  # should the question below fail
             finally:
                 await self.store.release(_LEASE)
         await self.store.ask(_LEASE, None)

@@ -1,6 +1,7 @@
 """Who may call what: the administrator everything, a project's token only its own project."""
 
 import hmac
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from proxy.core.errors import Forbidden, Unauthorized
 from proxy.core.tenant import Tenant
 from proxy.registry import Registry
 from proxy.web import Route, bearer_token
+
+log = logging.getLogger(__name__)
 
 ADMIN, PROJECT = "admin", "project"
 SCHEMES = {
@@ -44,11 +47,14 @@ def admit(
     token = bearer_token(request)
     if token is None:
         raise Unauthorized("send a token, as `Authorization: Bearer TOKEN`")
-    if hmac.compare_digest(token.encode(), admin_token.encode()):
-        return Call(request, registry, is_admin=True)
-    project = registry.catalog.project_of(token)
-    if project is None:
-        raise Unauthorized("the token is wrong")
-    if route.access != PROJECT or path["id"] != project:
-        raise Forbidden(f"this token is only for /api/projects/{project}")
-    return Call(request, registry)
+    is_admin = hmac.compare_digest(token.encode(), admin_token.encode())
+    if not is_admin:
+        project = registry.catalog.project_of(token)
+        if project is None:
+            raise Unauthorized("the token is wrong")
+        if route.access != PROJECT or path["id"] != project:
+            raise Forbidden(f"this token is only for /api/projects/{project}")
+    if route.method != "GET":
+        fields = {"method": route.method, "path": route.path.format_map(path)}
+        log.info("admin request", extra=fields | {"by": ADMIN if is_admin else PROJECT})
+    return Call(request, registry, is_admin)

@@ -38,20 +38,20 @@ Settings: Any = create_model("Settings", __base__=Model, **_SETTINGS)
 Brokers = Annotated[list[str], Field(min_length=1, description="The first is its own.")]
 
 
-class NewProject(Settings):  # type: ignore[misc]
+class NewProject(Settings):
     """Without a `prefix`, it is the name and a dot."""
 
     name: Label
     brokers: Brokers
 
 
-class ProjectChange(Settings):  # type: ignore[misc]
+class ProjectChange(Settings):
     """Only the keys that are given change. Another first broker starts a switch."""
 
-    brokers: Brokers = []
+    brokers: Brokers | None = None
 
 
-class ProjectView(Settings):  # type: ignore[misc]
+class ProjectView(Settings):
     id: str
     name: str
     origin: Literal["file", "api"]
@@ -69,20 +69,13 @@ class Deletion(Model):
     force: bool = Field(False, description="Even if it holds messages, or its backend is away.")
 
 
-def brokers_for(catalog: Catalog, id: str) -> list[str]:
-    if id in catalog.projects:
-        return catalog.projects[id].brokers
-    own = catalog.tenants[id].backend
-    return [own, *(name for name in catalog.backends if name != own)]
-
-
 def _view(call: Call, id: str) -> ProjectView:
     tenant, catalog = call.tenant(id), call.registry.catalog
     return ProjectView(
         id=id,
         name=id,
-        origin="api" if id in catalog.projects else "file",
-        brokers=brokers_for(catalog, id),
+        origin="file" if id in catalog.config.tenants else "api",
+        brokers=catalog.brokers_for(id),
         backend=tenant.backend_name,
         users=sorted(tenant.settings.users),
         **{name: getattr(tenant.settings, name) for name in _SETTINGS},
@@ -179,11 +172,16 @@ async def replace_token(call: Call, id: str) -> ProjectToken:
 
 @routes.add("DELETE", "/api/projects/{id}", status=204)
 async def delete_project(call: Call, id: str, query: Deletion) -> None:
-    """Delete a tenant with its users, and the queues that were made through the proxy."""
+    """Delete a tenant with its users, and the queues that were made through the proxy.
+
+    One without a prefix leaves its queues on an external broker, whose own applications may be
+    using them.
+    """
     registry = call.registry
     _stored(registry.catalog, id)
-    tenant = call.tenant(id)
-    if not query.force:
+    pins = [name for name, owner in registry.catalog.pins.items() if owner == id]
+    tenants = [call.tenant(id), *(registry.tenants[pin] for pin in pins if pin in registry.tenants)]
+    for tenant in () if query.force else tenants:
         await _require_empty(tenant)
 
     def lock_out(catalog: Catalog) -> list[Change]:
@@ -193,10 +191,19 @@ async def delete_project(call: Call, id: str, query: Deletion) -> None:
         return [*_without_users(catalog, id), _record(id, closed)]
 
     await registry.change(lock_out)
-    if tenant.ready:
-        await tenant.delete_queues()
-    await registry.change(lambda now: [*_without_users(now, id), Change(kinds.PROJECT, id, None)])
-    await registry.store.forget(id)
+    for tenant in tenants:
+        if tenant.ready and _owns_queues(tenant):
+            await tenant.delete_queues()
+    gone = [Change(kinds.PROJECT, id, None), *(Change(kinds.PIN, pin, None) for pin in pins)]
+    await registry.change(
+        lambda now: [*(user for name in (id, *pins) for user in _without_users(now, name)), *gone]
+    )
+    for name in (id, *pins):
+        await registry.store.forget(name)
+
+
+def _owns_queues(tenant: Tenant) -> bool:
+    return bool(tenant.settings.prefix) or not tenant.placement.writing.backend.has_native_clients
 
 
 async def _require_empty(tenant: Tenant) -> None:

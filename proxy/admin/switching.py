@@ -1,7 +1,6 @@
 """Starting and watching a tenant's move to another backend."""
 
 from proxy.admin.access import PROJECT, Call
-from proxy.admin.projects import brokers_for
 from proxy.core.switch import Switch
 from proxy.core.switch_state import Plan, Status, Stranded
 from proxy.core.topology import Model
@@ -24,7 +23,7 @@ class SwitchStart(SwitchTarget, Forced):
 
 def _cleared(call: Call, id: str, backend: str) -> Switch:
     switch, catalog = call.tenant(id).switch, call.registry.catalog
-    listed = backend in brokers_for(catalog, id) or backend == switch.state.source
+    listed = backend in catalog.brokers_for(id) or backend == switch.state.source
     if not (listed or call.is_admin):
         raise Problem(403, "broker_not_allowed", f"{backend!r} is not among the project's brokers")
     call.registry.check_target(id, backend)

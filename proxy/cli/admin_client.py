@@ -13,7 +13,7 @@ import click
 
 from proxy.backends.urls import parse_url
 from proxy.cli.options import config_option
-from proxy.cli.stomp_client import local_tls
+from proxy.cli.stomp_client import tls_for
 from proxy.config import load_config
 from proxy.config.admin_token import find_token
 from proxy.core.errors import Invalid, NotFound, ProxyError, Unavailable
@@ -60,7 +60,7 @@ def find_admin(file: Path | None, url: str | None, ca_file: Path | None) -> Admi
     for listener in config.listeners:
         place = listener.place
         if listener.protocol == "admin" and place.host and place.port:
-            tls = local_tls(listener.tls.cert_file) if listener.tls else None
+            tls = tls_for(listener, ca_file)
             return AdminClient(place.host, place.port, tls, find_token(config.data_dir))
     raise NotFound(
         f'{file} has no admin listener on a TCP port; add [[listeners]] with protocol = "admin"'
@@ -76,7 +76,9 @@ def admin_options(command: Callable[..., None]) -> Callable[..., None]:
         envvar="MQPROXY_ADMIN_URL",
         help="A proxy elsewhere. Its token goes in MQPROXY_ADMIN_TOKEN.",
     )
-    @click.option("--ca-file", type=click.Path(exists=True, path_type=Path), help="For https.")
+    @click.option(
+        "--ca-file", type=click.Path(exists=True, path_type=Path), help="Authorities for TLS."
+    )
     @functools.wraps(command)
     def run(file: Path | None, admin_url: str | None, ca_file: Path | None, **options: Any) -> None:
         command(functools.partial(find_admin, file, admin_url, ca_file), **options)

@@ -15,7 +15,10 @@ import click
 from proxy.cli.options import config_option
 from proxy.cli.stomp_client import StompClient, connect_to_configured, connect_to_url
 from proxy.config import load_config
+from proxy.core.errors import Unavailable
 from proxy.wire.stomp import Frame
+
+_PREFETCH = 100
 
 
 def _connected(command: Callable[..., None]) -> Callable[..., None]:
@@ -23,7 +26,9 @@ def _connected(command: Callable[..., None]) -> Callable[..., None]:
 
     @config_option
     @click.option("--url", envvar="MQPROXY_URL", help="stomp://host:port, or stomps:// for TLS.")
-    @click.option("--ca-file", type=click.Path(exists=True, path_type=Path), help="For stomps.")
+    @click.option(
+        "--ca-file", type=click.Path(exists=True, path_type=Path), help="Authorities for TLS."
+    )
     @click.option("--tenant", "-t")
     @click.option("--user", "-u", envvar="MQPROXY_USER", show_envvar=True)
     @click.option("--password", "-p", envvar="MQPROXY_PASSWORD", show_envvar=True)
@@ -34,7 +39,7 @@ def _connected(command: Callable[..., None]) -> Callable[..., None]:
         if url:
             client = connect_to_url(url, ca_file, login)
         else:
-            client = connect_to_configured(load_config(file), login)
+            client = connect_to_configured(load_config(file), ca_file, login)
         command(client, **options)
         client.close()
 
@@ -123,14 +128,21 @@ def tail(
 ) -> None:
     """Print messages as they come, taking them from a queue."""
     own = {"destination": destination, "id": "tail", "ack": "client-individual"}
-    client.send("SUBSCRIBE", {"prefetch-count": str(min(count or 100, 100))} | headers | own)
-    for _ in itertools.islice(itertools.count(), count):
-        _, given, _ = frame = client.expect("MESSAGE", timeout)
-        _show(frame, as_json)
-        if reply is not None and "reply-to" in given:
-            echoed = {name: given[name] for name in given.keys() & {"correlation-id"}}
-            _publish(client, given["reply-to"], echoed, os.fsencode(reply))
-        client.send("ACK", {"id": given["ack"]})
+    window = min(count or _PREFETCH, _PREFETCH)
+    client.send("SUBSCRIBE", {"prefetch-count": str(window)} | headers | own)
+    try:
+        for number in itertools.islice(itertools.count(1), count):
+            _, given, _ = frame = client.expect("MESSAGE", timeout)
+            _show(frame, as_json)
+            if reply is not None and "reply-to" in given:
+                echoed = {name: given[name] for name in given.keys() & {"correlation-id"}}
+                _publish(client, given["reply-to"], echoed, os.fsencode(reply))
+            # The last acknowledgements would make room for messages that we do not want.
+            is_late = count is not None and number > count - window
+            (client.send_on_closing if is_late else client.send)("ACK", {"id": given["ack"]})
+    except (Unavailable, KeyboardInterrupt):
+        client.close()
+        raise
 
 
 @click.command()

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from proxy.backends.urls import parse_url
-from proxy.config import Config
+from proxy.config import Config, ListenerConfig
+from proxy.config.endpoint import is_loopback
 from proxy.config.model import STANDARD_PORTS
 from proxy.core.errors import Invalid, NotFound, ProxyError, Unavailable
 from proxy.wire.stomp import Frame, FrameError, Parser, encode
@@ -16,11 +17,14 @@ _CONNECT_SECONDS = 10
 _NO_LIMIT = 2**31
 
 
-def local_tls(cert_file: Path) -> ssl.SSLContext:
-    """Trusts just the certificate in our own configuration, whatever name it is for."""
-    context = ssl.create_default_context(cafile=cert_file)
-    context.check_hostname = False
-    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
+def tls_for(listener: ListenerConfig, ca_file: Path | None) -> ssl.SSLContext | None:
+    """Over loopback the certificate is not checked: it is for another name, and may be stale."""
+    if not (listener.tls or listener.place.kind == "ssl"):
+        return None
+    context = ssl.create_default_context(cafile=ca_file)
+    if is_loopback(listener.place.host or ""):
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
     return context
 
 
@@ -30,6 +34,7 @@ class StompClient:
     ) -> None:
         self._parser = Parser(_NO_LIMIT, _NO_LIMIT, _NO_LIMIT)
         self._frames: deque[Frame] = deque()
+        self._last_words = b""
         try:
             self._socket = socket.create_connection((host, port), _CONNECT_SECONDS)
             if tls:
@@ -41,9 +46,15 @@ class StompClient:
         self._parser.version = "1.2"
 
     def send(self, command: str, headers: Mapping[str, str], body: bytes = b"") -> None:
+        self._write(encode(command, headers, body))
+
+    def send_on_closing(self, command: str, headers: Mapping[str, str]) -> None:
+        self._last_words += encode(command, headers)
+
+    def _write(self, data: bytes) -> None:
         self._socket.settimeout(None)
         try:
-            self._socket.sendall(encode(command, headers, body))
+            self._socket.sendall(data)
         except OSError:
             self.expect("ERROR", _CONNECT_SECONDS)
 
@@ -75,7 +86,7 @@ class StompClient:
 
     def close(self) -> None:
         """Returns once everything sent so far is safe."""
-        self.send("DISCONNECT", {"receipt": "bye"})
+        self._write(self._last_words + encode("DISCONNECT", {"receipt": "bye"}))
         self.expect("RECEIPT")
         self._socket.close()
 
@@ -89,7 +100,9 @@ def connect_to_url(url: str, ca_file: Path | None, login: dict[str, str]) -> Sto
     return StompClient(*parts.hosts[0], tls, {k: v for k, v in given.items() if v} | login)
 
 
-def connect_to_configured(config: Config, login: dict[str, str]) -> StompClient:
+def connect_to_configured(
+    config: Config, ca_file: Path | None, login: dict[str, str]
+) -> StompClient:
     """Use the file's STOMP listener. With no password given, log in as a user whose it shows."""
     listeners = [each for each in config.listeners if each.protocol == "stomp" and each.place.port]
     if not listeners:
@@ -99,5 +112,5 @@ def connect_to_configured(config: Config, login: dict[str, str]) -> StompClient:
     for name, user in tenant.users.items() if tenant else ():
         if user.password and "passcode" not in login and login.get("login", name) == name:
             login = login | {"login": name, "passcode": user.password}
-    tls = local_tls(listener.tls.cert_file) if listener.tls else None
+    tls = tls_for(listener, ca_file)
     return StompClient(listener.place.host or "", listener.place.port or 0, tls, login)

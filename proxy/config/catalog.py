@@ -12,7 +12,7 @@ from proxy.core.settings import TenantSettings, UserSettings
 from proxy.core.store import Change, Json
 from proxy.core.topology import Model
 
-PROJECT, BACKEND, USER = KINDS = ("project", "backend", "user")
+PROJECT, BACKEND, USER, PIN = KINDS = ("project", "backend", "user", "pin")
 """The kinds of control store record that are kept here, in the scope of no tenant."""
 
 
@@ -27,6 +27,11 @@ class Project(Model):
 def hash_token(token: str) -> str:
     """Tokens are long and random, so a quick hash is enough."""
     return hashlib.sha256(token.encode()).hexdigest()
+
+
+def pin_name(project: str, backend: str) -> str:
+    """The tenant of a project's HTTP profiles that are pinned to another of its backends."""
+    return f"{project}@{backend}"
 
 
 def user_key(tenant: str, user: str) -> str:
@@ -49,6 +54,14 @@ class Catalog:
         }
         self.tenants: dict[str, TenantSettings] = {**config.tenants}
         self.tenants |= {name: project.settings for name, project in self.projects.items()}
+        self.pins: dict[str, str] = {}  # each with its project
+        for name, (owner, backend) in self._of_kind(PIN):
+            self.pins[name] = owner
+            if owner in self.projects and backend in self.projects[owner].brokers:
+                own = self.projects[owner].settings
+                # A prefix of its own, as the project may switch to the same broker one day.
+                apart = {"prefix": f"pin.{own.prefix}", "aliases": [], "anonymous": False}
+                self.tenants[name] = own.model_copy(update=apart | {"backend": backend})
         self.added_users: dict[str, dict[str, UserSettings]] = {}
         for key, value in self._of_kind(USER):
             tenant, user = json.loads(key)
@@ -63,6 +76,15 @@ class Catalog:
 
     def _of_kind(self, wanted: str) -> list[tuple[str, Json]]:
         return [(name, value) for (kind, name), value in self.records.items() if kind == wanted]
+
+    def brokers_for(self, tenant: str) -> list[str]:
+        """The backends that it may use, its own first. One from the file may use them all."""
+        if tenant in self.projects:
+            return self.projects[tenant].brokers
+        own = self.tenants[tenant].backend
+        if tenant in self.pins:
+            return [own]
+        return [own, *(name for name in self.backends if name != own)]
 
     def project_of(self, token: str) -> str | None:
         wanted = hash_token(token)

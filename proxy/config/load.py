@@ -42,7 +42,7 @@ def blaming(file: Path | None) -> Iterator[None]:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(file.read_text("utf-8-sig"))
+        data = tomllib.loads(file.read_text("utf-8-sig"))
     except OSError as error:
         raise Invalid(f"cannot read it: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -51,3 +51,6 @@ def _read(file: Path) -> dict[str, Any]:
         raise Invalid(
             f"this is not TOML: {error}; text goes in straight quotes, 'single' if it has a \\"
         ) from None
+    if not data:  # as a failed copy leaves it; the defaults would let anyone on this machine in
+        raise Invalid("it holds no settings; to run on the defaults, name no file")
+    return data

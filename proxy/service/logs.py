@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 from datetime import UTC, datetime
 from typing import Any
 
@@ -57,19 +58,20 @@ class JsonFormatter(logging.Formatter):
 
 
 def configure_logs(config: LogConfig) -> None:
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(sys.__stderr__)  # twistd wraps sys.stderr in its own log
     handler.setFormatter(JsonFormatter() if config.format == "json" else TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("proxy").setLevel(config.level.upper())
 
 
 def capture_twisted_logs() -> None:
-    globalLogBeginner.beginLoggingTo([forward_twisted_event], redirectStandardIO=False)
+    observer: Any = _forward
+    globalLogBeginner.beginLoggingTo([observer], redirectStandardIO=False)
 
 
-def forward_twisted_event(event: LogEvent) -> None:
+def _forward(event: LogEvent) -> None:
     """Twisted's warnings and errors. Below that it reports every factory and request."""
-    if level := _TWISTED_LEVELS.get(event.get("log_level")):  # type: ignore[arg-type]
+    if level := _TWISTED_LEVELS.get(event["log_level"]):
         failure = event.get("log_failure")
         extra = {"traceback": failure.getTraceback()} if failure else {}
         logging.getLogger("twisted").log(level, "%s", formatEvent(event), extra=extra)

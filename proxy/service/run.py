@@ -4,11 +4,13 @@ import atexit
 import logging
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
+from twisted.internet.error import ReactorNotRunning
 from twisted.python import usage
 
 from proxy.core.clock import deferred, reactor, spawn
@@ -24,7 +26,7 @@ class ProxyService(Service):
         self._server = server
 
     def startService(self) -> None:
-        super().startService()
+        Service.startService(self)
         reactor().callWhenRunning(lambda: spawn(self._start()))
 
     async def _start(self) -> None:
@@ -36,10 +38,11 @@ class ProxyService(Service):
         except Exception:
             log.exception("cannot start")
         atexit.register(os._exit, 1)  # twistd gives a service no other say in its exit status
-        reactor().stop()
+        with suppress(ReactorNotRunning):  # a signal came first
+            reactor().stop()
 
     def stopService(self) -> Deferred[None]:
-        super().stopService()
+        Service.stopService(self)
         return deferred(self._server.stop()).addCallback(lambda _: log.info("stopped"))
 
 

@@ -1,8 +1,12 @@
 """A listener's certificate, which can be replaced while it listens."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from OpenSSL import SSL, crypto
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from OpenSSL import SSL
 from twisted.internet.interfaces import IOpenSSLServerConnectionCreator
 from zope.interface import implementer
 
@@ -16,32 +20,29 @@ def load_context(tls: ServerTls) -> SSL.Context:
     context.set_options(SSL.OP_NO_COMPRESSION | SSL.OP_NO_RENEGOTIATION)
     context.set_mode(SSL.MODE_RELEASE_BUFFERS)
     context.set_session_id(b"mqproxy")
-    context.set_passwd_cb(lambda *_: b"")  # or OpenSSL would ask at the terminal
-    steps = [
-        ("cert_file", tls.cert_file, context.use_certificate_chain_file, "PEM certificate"),
-        (
-            "key_file",
-            tls.key_file or tls.cert_file,
-            context.use_privatekey_file,
-            "unencrypted PEM key that fits the certificate",
-        ),
-        ("client_ca_file", tls.client_ca_file, context.load_verify_locations, "PEM certificate"),
-    ]
-    for key, file, load, wanted in steps:
-        if file is not None:
-            try:
-                file.open().close()
-                load(str(file))
-                if key == "key_file":
-                    context.check_privatekey()
-            except OSError as error:
-                raise Invalid(f"tls.{key}: cannot read {file}: {error.strerror}") from None
-            except (SSL.Error, crypto.Error):
-                raise Invalid(f"tls.{key}: {file} holds no {wanted}") from None
+    with _reading("cert_file", tls.cert_file, "PEM certificate"):
+        context.use_certificate_chain_file(str(tls.cert_file))
+    key_file = tls.key_file or tls.cert_file
+    with _reading("key_file", key_file, "unencrypted PEM key that fits the certificate") as pem:
+        key: Any = load_pem_private_key(pem, password=None)
+        context.use_privatekey(key)
+        context.check_privatekey()
     if tls.client_ca_file:
+        with _reading("client_ca_file", tls.client_ca_file, "PEM certificate"):
+            context.load_verify_locations(str(tls.client_ca_file))
         required = SSL.VERIFY_FAIL_IF_NO_PEER_CERT if tls.require_client_cert else 0
         context.set_verify(SSL.VERIFY_PEER | required)
     return context
+
+
+@contextmanager
+def _reading(key: str, file: Path, wanted: str) -> Iterator[bytes]:
+    try:
+        yield file.read_bytes()
+    except OSError as error:
+        raise Invalid(f"tls.{key}: cannot read {file}: {error.strerror}") from None
+    except (SSL.Error, TypeError, ValueError):
+        raise Invalid(f"tls.{key}: {file} holds no {wanted}") from None
 
 
 @implementer(IOpenSSLServerConnectionCreator)

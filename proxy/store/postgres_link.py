@@ -31,7 +31,11 @@ _CONNECTION_DEFAULTS = {
 
 def connection_options(url: str) -> dict[str, Any]:
     try:
-        return _CONNECTION_DEFAULTS | conninfo_to_dict(url)
+        options = conninfo_to_dict(url)
+        # Otherwise part of a password would pass for the host, and be quoted in errors.
+        if url.count("@") > (1 if "@" in url.split("/")[2] else 0):
+            raise ValueError
+        return _CONNECTION_DEFAULTS | options
     except (psycopg.Error, ValueError):
         raise Invalid(
             "control_store: expected postgresql://user:password@host/database;"

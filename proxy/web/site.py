@@ -14,6 +14,8 @@ _DISCARD_SECONDS = 2
 
 
 class _CappedRequest(Request):
+    channel: Any
+    transport: Any
     _refused = False
 
     def gotLength(self, length: int | None) -> None:
@@ -30,7 +32,7 @@ class _CappedRequest(Request):
         if self._refused:
             self.transport.loseConnection()
         else:
-            super().requestReceived(command, path, version)
+            Request.requestReceived(self, command, path, version)
 
     def _check(self, size: int) -> None:
         limit = self.channel.site.body_bytes
@@ -52,6 +54,6 @@ class _Site(Site):
 
 
 def create_site(root: IResource, body_bytes: int) -> Site:
-    site = _Site(root, _CappedRequest, parsePOSTFormSubmission=False, timeout=_IDLE_SECONDS)
+    site = _Site(root, _CappedRequest, parsePOSTFormSubmission=False, timeout=_IDLE_SECONDS)  # type: ignore[no-untyped-call]
     site.body_bytes = body_bytes
     return site
