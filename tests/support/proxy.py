@@ -59,6 +59,7 @@ class Proxy:
         self.admin_token = secrets.token_hex(16)
         self.env = os.environ | {"MQPROXY_ADMIN_TOKEN": self.admin_token} | (env or {})
         self.process = None
+        self.arguments = []  # more of them for `mqproxy run`
         self.ports = {}
         self.config = {"data_dir": "data"} | copy.deepcopy(config)
         self.config["listeners"] = list(map(self._listener, config.get("listeners", listeners)))
@@ -92,7 +93,7 @@ class Proxy:
     def start(self):
         with self._log_file.open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "proxy", "run", "--config", self.config_file],
+                [sys.executable, "-m", "proxy", "run", "-c", self.config_file, *self.arguments],
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
