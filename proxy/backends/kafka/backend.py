@@ -199,7 +199,7 @@ class KafkaBackend(Backend):
         if is_temporary(name):
             self._mailboxes.by_name.pop(name, None)
         elif topic := await self._catalog.find(name):
-            if feed := self._queues.feeds.get(name):
+            if feed := self._queues.feeds.get(name):  # Its last commit may still be under way.
                 await feed.close()
             if await self._cluster.is_own(topic.name):
                 async with self._ledger.trimming:

@@ -11,9 +11,6 @@ No message is lost if two proxies ever read a queue at once: a commit only claim
 from __future__ import annotations
 
 import secrets
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
@@ -44,6 +41,8 @@ class Statement(BaseModel):
     nonce: str
     tickets: dict[str, int | None]
     """By topic. None stands for this record's own offset."""
+    asking: bool = False
+    """Whether the others should show at once that they are alive."""
     leaving: bool = False
 
 
@@ -59,7 +58,7 @@ class Claims:
         self._publisher = publisher
         self._topic = topic
         self._member = member
-        self._wishes: Counter[str] = Counter()
+        self._wishes: set[str] = set()
         self._tickets: dict[str, int] = {}
         self._owned: set[str] = set()
         self._peers: dict[str, Peer] = {}
@@ -68,6 +67,7 @@ class Claims:
         self._unheard: Statement | None = None
         self._statements_heard = 0
         self._outdated = False
+        self._asking = False
         self._leaving = False
         self._silent_beats = 0
         self._news = clock.Signal()
@@ -88,23 +88,21 @@ class Claims:
         self._leaving = True
         await self.speak()
 
-    @contextmanager
-    def wanting(self, *topics: str) -> Iterator[None]:
-        self._wishes.update(topics)
+    def want(self, topic: str) -> None:
+        self._wishes.add(topic)
         self._announce()
-        try:
-            yield
-        finally:
-            for topic in topics:
-                self._wishes[topic] -= 1
-                if not self._wishes[topic]:
-                    del self._wishes[topic]
-                    self._tickets.pop(topic, None)
-                    self._owned.discard(topic)
-            self._announce()
+
+    def release(self, topic: str) -> None:
+        self._wishes.discard(topic)
+        self._tickets.pop(topic, None)
+        self._owned.discard(topic)
+        self._announce()
 
     def owns(self, topic: str) -> bool:
         return topic in self._owned
+
+    def is_anothers(self, topic: str) -> bool:
+        return not self.owns(topic) and any(topic in peer.tickets for peer in self._peers.values())
 
     def news(self) -> Deferred[None]:
         """Fires when there may be a new owner."""
@@ -113,6 +111,9 @@ class Claims:
     async def decide(self, topic: str) -> bool:
         """Wait until the topic is either ours or shown to be with a proxy that is still alive."""
         since = self._offset
+        if self.is_anothers(topic):
+            self._asking = True
+            self._announce()
         while topic in self._wishes and not self.owns(topic):
             if any(peer.offset > since for peer in self._ahead(topic)):
                 return False
@@ -149,8 +150,10 @@ class Claims:
                 member=self._member,
                 nonce=secrets.token_hex(4),
                 tickets={topic: self._tickets.get(topic) for topic in self._wishes},
+                asking=self._asking,
                 leaving=self._leaving,
             )
+            self._asking = False
             self._publisher.write(self._topic, self._unheard.model_dump_json().encode())
 
     def _arrived(self, records: list[Record]) -> None:
@@ -184,6 +187,7 @@ class Claims:
                 self._link.fail(Unavailable("Kafka: the other proxies have given this one up"))
             tickets = {t: offset if n is None else n for t, n in statement.tickets.items()}
             self._peers[statement.member] = Peer(now, offset, tickets)
+            self._outdated |= statement.asking
             if statement.leaving:
                 del self._peers[statement.member]
         self._peers = {m: p for m, p in self._peers.items() if now - p.heard_at <= LEASE_MS}

@@ -131,10 +131,9 @@ class Ledger:
 
     async def _renew(self) -> None:
         """Commit idle queues' offsets again, since Kafka forgets those that are a week old."""
-        partitions = await self._cluster.committed(await self._catalog.partitions())
-        topics = list({topic for topic, _ in partitions})
-        with self._claims.wanting(*topics):
-            await self._claims.speak()
-            if ours := [each for each in partitions if self._claims.owns(each[0])]:
-                async with self._committing:
-                    await self._cluster.commit(await self._cluster.committed(ours))
+        partitions = await self._catalog.partitions()
+        async with self._committing:
+            commits = await self._cluster.committed(partitions)
+            # The offsets of a queue that another proxy reads may have moved on already.
+            ours = {at: each for at, each in commits.items() if not self._claims.is_anothers(at[0])}
+            await self._cluster.commit(ours)

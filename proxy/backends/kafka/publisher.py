@@ -149,25 +149,23 @@ class Publisher:
         return self._link.watch(batch.done)
 
     def _produce(self, produce: Callable[..., None], batch: Batch) -> None:
+        # Encode first: librdkafka sends whatever it has, so a slow loop would make many requests.
         report, headers_for = batch.report, self._records.headers
-        for address, messages in batch.parcels:
-            route = self._route(address)
-            topic, partition, _ = route
-            batch.unreported += len(messages)
-            for message in messages:
-                try:
-                    produce(
-                        topic,
-                        message.body,
-                        key_of(message),
-                        partition,
-                        partial(report, address, message),
-                        headers=headers_for(message, address, route),
-                    )
-                except KafkaException as exception:
-                    report(address, message, cause(exception))
-                except (UnicodeError, TypeError) as error:
-                    report(address, message, KafkaError(KafkaError._INVALID_ARG, str(error)))
+        records = []
+        for to, messages in batch.parcels:
+            route = self._route(to)
+            records += [
+                (route, m.body, key_of(m), headers_for(m, to, route), partial(report, to, m))
+                for m in messages
+            ]
+        batch.unreported = len(records)
+        for (topic, partition, _), body, key, headers, on_delivery in records:
+            try:
+                produce(topic, body, key, partition, on_delivery, headers=headers)
+            except KafkaException as exception:
+                on_delivery(cause(exception))
+            except (UnicodeError, TypeError) as error:
+                on_delivery(KafkaError(KafkaError._INVALID_ARG, str(error)))
 
     def _route(self, address: Address) -> Route:
         if address.exchange == NATIVE:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ class Queues:
         link.every(CHECK_SECONDS, self._check_topics)
 
     async def open(self, queue: str, topic: Topic, window: int, reader: QueueReader) -> QueueFeed:
-        if earlier := self.feeds.get(queue):
+        while earlier := self.feeds.get(queue):
             await earlier.close()
         feed = self.feeds[queue] = QueueFeed(self, queue, topic, window, reader)
         return feed
@@ -89,8 +89,7 @@ class QueueFeed(WindowedFeed):
         self._lanes: deque[Lane] = deque()
         self._jammed = False
         """Whether a commit has no room to tell of one more unsettled record."""
-        self._claim = ExitStack()
-        self._claim.enter_context(queues.claims.wanting(topic.name))
+        queues.claims.want(topic.name)
         clock.spawn(self._start())
 
     async def catch_up(self) -> None:
@@ -117,10 +116,11 @@ class QueueFeed(WindowedFeed):
         for lane in self._lanes:
             self._queues.fetcher.stop(lane.stream)
             lane.ahead.clear()
-        with suppress(ProxyError), self._claim:
+        with suppress(ProxyError):
             await self._queues.ledger.commit()
         if self._queues.feeds.get(self._address.key) is self:
             del self._queues.feeds[self._address.key]
+            self._queues.claims.release(self.topic.name)
 
     def fail(self, error: ProxyError) -> None:
         if self.is_live:

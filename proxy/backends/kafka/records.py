@@ -6,6 +6,7 @@ answer to the topic named in one header, and copies the correlation header uncha
 
 import base64
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
 
@@ -31,6 +32,11 @@ _SPECIAL = (OWN_PREFIX, *_CONVENTION)
 _CORRELATION_ID = "correlation-id"
 _TOKEN = "mqproxy:"
 _FLAGS = {(True, True): "text", (False, False): "transient", (True, False): "text,transient"}
+
+# A caller's requests all bear the same addresses.
+_write_address = lru_cache(1024)(marks.write_address)
+_read_address = lru_cache(1024)(marks.read_address)
+_quote = lru_cache(1024)(quote)
 
 
 class Route(NamedTuple):
@@ -82,11 +88,11 @@ class Records:
         if message.text or not message.durable:
             headers.append((marks.FLAGS, _FLAGS[message.text, message.durable]))
         if message.destination != address:
-            headers.append((marks.DESTINATION, marks.write_address(message.destination)))
+            headers.append((marks.DESTINATION, _write_address(message.destination)))
         if message.expires:
             headers.append((marks.EXPIRES, str(message.expires)))
         if message.reply_to is not None:
-            headers.append((marks.REPLY_TO, marks.write_address(message.reply_to)))
+            headers.append((marks.REPLY_TO, _write_address(message.reply_to)))
             headers += self._ask_for_reply(message.reply_to, texts.get(_CORRELATION_ID))
         headers += route.headers  # Last, because among repeated headers the last one counts.
         return headers
@@ -102,7 +108,7 @@ class Records:
             return headers
         route = self.route(reply_to)
         if route.headers:  # The topic is a shared one, and a worker echoes nothing but this.
-            token = _TOKEN + quote(reply_to.key)
+            token = _TOKEN + _quote(reply_to.key)
             correlation = token if correlation is None else f"{token}:{correlation}"
         if correlation is None:
             return [(REPLY_TOPIC, route.topic)]
@@ -180,11 +186,11 @@ def _read_marks(message: Message, special: Headers) -> None:
         message.text = "text" in flags
         message.durable = "transient" not in flags
     if destination := special.get(marks.DESTINATION):
-        message.destination = marks.read_address(destination) or message.destination
+        message.destination = _read_address(destination) or message.destination
     if (expires := special.get(marks.EXPIRES)) and expires.isdecimal() and len(expires) <= 20:
         message.expires = int(expires)
     if reply_to := special.get(marks.REPLY_TO):
-        message.reply_to = marks.read_address(reply_to)
+        message.reply_to = _read_address(reply_to)
     if types := special.get(marks.TYPES):
         message.headers.update(marks.read_types(types))
 
