@@ -1,1 +1,7 @@
-pytest_plugins = ["tests.brokers.fixtures", "tests.support.control_store", "tests.support.fixtures"]
+pytest_plugins = [
+    "tests.brokers.fixtures",
+    "tests.support.control_store",
+    "tests.support.fixtures",
+    "tests.support.http",
+    "tests.support.browser",
+]

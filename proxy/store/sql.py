@@ -9,6 +9,7 @@ from itertools import accumulate
 
 from proxy.core.errors import Invalid
 from proxy.core.store import Change, Delayed, Json, Store
+from proxy.store import received
 from proxy.store.database import Database, Sql
 
 FORMAT = 1
@@ -25,6 +26,7 @@ _TABLES = (
         PRIMARY KEY (scope, id)
     )""",
     "CREATE INDEX IF NOT EXISTS mqproxy_due ON mqproxy_delayed (scope, due, added)",
+    *received.SCHEMA,
 )
 _IN_DUE_ORDER = "FROM mqproxy_delayed WHERE scope = ? ORDER BY due, added LIMIT ?"
 
@@ -49,12 +51,17 @@ class SqlStore(Store):
 
     def __init__(self, database: Database) -> None:
         self.proxy_id = secrets.token_hex(8)
+        self.received = received.Received(database)
         self._database = database
         self._answerers: dict[str, Callable[[Json], Awaitable[Json]]] = {}
         self._added = 0
 
     async def open(self) -> None:
         self.secret = await self._database.run(_prepare)
+
+    async def ping(self) -> None:
+        """Raise unless the database answers. Changes nothing, and needs no `open`."""
+        await self._database.run(lambda sql: None)
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -89,7 +96,7 @@ class SqlStore(Store):
 
     async def forget(self, scope: str) -> None:
         def remove(sql: Sql) -> None:
-            for table in ("mqproxy_records", "mqproxy_delayed"):
+            for table in ("mqproxy_records", "mqproxy_delayed", *received.TABLES):
                 sql.execute(f"DELETE FROM {table} WHERE scope = ?", [to_bytes(scope)])
 
         await self._database.run(remove)

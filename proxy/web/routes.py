@@ -110,6 +110,7 @@ def _view(route: Route, admit: Admit[Any]) -> Callable[..., Deferred[Any]]:
 
 
 async def _serve(route: Route, admit: Admit[Any], request: Any, path: dict[str, str]) -> Any:
+    content = request.content.getvalue()  # now, as it is closed when the client leaves
     call = admit(request, route, path)
     if inspect.isawaitable(call):
         call = await call
@@ -118,11 +119,11 @@ async def _serve(route: Route, admit: Admit[Any], request: Any, path: dict[str, 
         query = {_text(name): _text(values[-1]) for name, values in request.args.items()}
         arguments["query"] = parse(route.hints["query"], query)
     if "body" in route.hints:
-        arguments["body"] = parse(route.hints["body"], request.content.read() or b"{}")
+        arguments["body"] = parse(route.hints["body"], content or b"{}")
     request.setResponseCode(route.status)
     request.setHeader("Content-Type", route.media)
     result = await route.handler(call, **arguments)
-    if result is None or route.media != JSON:
+    if result is None or isinstance(result, bytes):
         return result
     return json.dumps(route.output.dump_python(result, mode="json", by_alias=True)).encode()
 

@@ -20,7 +20,7 @@ class Root(Resource):
     isLeaf = True
 
     def __init__(self, api: Any, websocket: Any, settings: Callable[[], HttpSettings]) -> None:
-        super().__init__()
+        Resource.__init__(self)
         self._api = api
         self._websocket = websocket
         self._settings = settings
