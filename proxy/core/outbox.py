@@ -6,6 +6,8 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
+from twisted.internet.defer import Deferred
+
 from proxy.core.address import TOPIC
 from proxy.core.backend import Bounce
 from proxy.core.clock import Signal, gather, later, soon, spawn
@@ -159,17 +161,28 @@ class Outbox:
                 errors[target] = error
 
         await gather(map(prepare, dict.fromkeys(targets)))
-        runs, refused = job.runs, []
         if errors:
-            # What follows a refused send is refused with it, so that a retry keeps the order.
-            first = next(index for index, (target, _) in enumerate(runs) if target in errors)
-            error, good = errors[runs[first][0]], 0 if job.atomic else first
-            runs, refused = runs[:good], bounce_runs(runs[good:], error)
-            while self._unsent:
-                self._jobs.append(behind := self._unsent.popleft())
-                behind.bounces = bounce_runs(behind.runs, error)
-        tenant.publisher.publish(runs, job.atomic, lambda more: self._answered(job, more + refused))
+            await self._refuse(job, errors)
+        else:
+            tenant.publisher.publish(job.runs, job.atomic, partial(self._answered, job))
         soon(self._pump)
+
+    async def _refuse(self, job: _Job, errors: dict[Target, ProxyError]) -> None:
+        """Whatever follows a refused send, until its sender hears of that, is refused with it.
+        A retry then keeps the order."""
+        runs = job.runs
+        first = next(index for index, (target, _) in enumerate(runs) if target in errors)
+        error, good = errors[runs[first][0]], 0 if job.atomic else first
+        stored: Deferred[list[Bounce]] = Deferred()
+        self._session.tenant.publisher.publish(runs[:good], job.atomic, stored.callback)
+        bounces = await stored
+        while self._jobs[0] is not job:
+            await self._emptied.wait()
+        self._close_runs()
+        while self._unsent:
+            self._jobs.append(behind := self._unsent.popleft())
+            behind.bounces = bounce_runs(behind.runs, error)
+        self._answered(job, bounces + bounce_runs(runs[good:], error))
 
     def _answered(self, job: _Job, bounces: list[Bounce]) -> None:
         tenant = self._session.tenant
