@@ -49,17 +49,19 @@ class Channel:
         if (request := REQUESTS.get(type(method))) is not None:
             return self._after_sends(lambda method: self._reply(method, request), method)
         match method:
-            case spec.Basic.Nack():
-                consuming.refuse(method.delivery_tag, method.multiple, method.requeue)
-            case spec.Basic.Reject():
-                consuming.refuse(method.delivery_tag, False, method.requeue)
+            case spec.Basic.Nack(delivery_tag=int(tag)):
+                consuming.refuse(tag, method.multiple, method.requeue)
+            case spec.Basic.Reject(delivery_tag=int(tag)):
+                consuming.refuse(tag, False, method.requeue)
             case spec.Basic.Get():
                 return self._after_sends(consuming.get, method)
             case spec.Basic.Consume():
                 return self._after_sends(consuming.consume, method)
-            case spec.Basic.Cancel():
-                consuming.cancel(method.consumer_tag)
-                self.answer(method, spec.Basic.CancelOk(method.consumer_tag))
+            case spec.Basic.Cancel(consumer_tag=str(name)):
+                consuming.cancel(name)
+                self.answer(method, spec.Basic.CancelOk(name))
+            case spec.Basic.CancelOk():  # some clients answer our cancel
+                pass
             case spec.Basic.Qos(prefetch_size=0):
                 consuming.set_prefetch(method.prefetch_count, method.global_qos)
                 self.say(spec.Basic.QosOk())

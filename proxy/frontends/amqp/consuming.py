@@ -187,8 +187,8 @@ class Consuming:
         if self.stopped:
             session.release(consumer)
             return
-        subscription.opening = lambda *fields: method_frame(
-            channel.number, spec.Basic.GetOk(*fields, left)
+        subscription.opening = lambda tag, again, exchange, key: method_frame(
+            channel.number, spec.Basic.GetOk(tag, again, exchange, key, left)
         )
         self.write(subscription, consumer, [delivery], method.no_ack)
 

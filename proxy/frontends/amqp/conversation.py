@@ -141,6 +141,6 @@ class Conversation:
         headers: Headers | None = None,
         size: int = 0,
     ) -> None:
-        fields = method._asdict() if isinstance(method, tuple) else vars(method)
+        fields = method._asdict() if hasattr(method, "_asdict") else vars(method)
         shown = {"channel": number, **fields, **(headers or {})}
         self.session.trace(direction, name_of(method), shown, size)

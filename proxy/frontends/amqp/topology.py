@@ -15,6 +15,7 @@ from proxy.wire.amqp import encode_table, spec
 if TYPE_CHECKING:
     from proxy.frontends.amqp.channel import Channel
 
+_COUNTED = 1000
 _GENERATED_PREFIX = "mqproxy-gen-"  # RabbitMQ would not let us declare its own `amq.gen-`
 
 
@@ -24,11 +25,14 @@ def queue_named(channel: Channel, name: str) -> str:
     return name or channel.last_queue
 
 
-async def depth_of(channel: Channel, queue: str) -> int:
-    """Where the broker cannot tell, the messages that are in sight."""
+async def depth_of(channel: Channel, queue: str, fetch: bool = True) -> int:
+    """Where the broker cannot tell, the messages in sight: with `fetch`, after taking a look."""
     tenant = channel.session.tenant
     if (depth := (await tenant.inspector.state(queue)).depth) is not None:
         return depth
+    if fetch:
+        async with tenant.queue(queue).reading(_COUNTED) as dispatcher:
+            return dispatcher.waiting
     return tenant.queues[queue].dispatcher.waiting if queue in tenant.queues else 0
 
 
@@ -58,7 +62,7 @@ async def _declare_queue(channel: Channel, method: Any) -> Any:
         name = name or _GENERATED_PREFIX + secrets.token_hex(16)
         await access.declare_queue(name, wanted, strict=True)
     channel.last_queue = name
-    depth = 0 if method.nowait else await depth_of(channel, name)
+    depth = 0 if method.nowait else await depth_of(channel, name, fetch=method.passive)
     return spec.Queue.DeclareOk(name, depth, _consumers_of(channel, name))
 
 
@@ -120,14 +124,10 @@ async def _delete_exchange(channel: Channel, method: Any) -> Any:
 def _binding(channel: Channel, method: Any) -> Binding:
     arguments, key = plain(method.arguments), method.routing_key
     encode_table(arguments)  # refuses what no broker could be given
-    if isinstance(method, spec.Exchange.Bind | spec.Exchange.Unbind):
-        source, destination, to_exchange = method.source, method.destination, True
+    if to_exchange := method.NAME.startswith("Exchange."):
+        source, destination = method.source, method.destination
     else:
-        source, destination, to_exchange = (
-            method.exchange,
-            queue_named(channel, method.queue),
-            False,
-        )
+        source, destination = method.exchange, queue_named(channel, method.queue)
         key = key if key or method.queue else destination
     return Binding(
         exchange=source,
