@@ -5,7 +5,17 @@ from typing import Any
 
 from twisted.web.server import Site
 
-from proxy.admin import brokers, connections, operations, projects, queues, switching, users
+from proxy.admin import (
+    brokers,
+    connections,
+    console,
+    delayed,
+    operations,
+    projects,
+    queues,
+    switching,
+    users,
+)
 from proxy.admin.access import ADMIN, SCHEMES, Call, admit
 from proxy.config.admin_token import ensure_token
 from proxy.core.settings import MIB
@@ -14,7 +24,7 @@ from proxy.web import Routes, create_site, describe
 
 BODY_BYTES = 4 * MIB
 
-_PARTS = (operations, projects, users, brokers, switching, connections, queues)
+_PARTS = (operations, projects, users, brokers, switching, connections, queues, delayed, console)
 routes = Routes[Call](*(part.routes for part in _PARTS))
 
 

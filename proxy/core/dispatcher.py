@@ -11,7 +11,7 @@ from proxy.core.backend import Delivery
 from proxy.core.clock import now_ms, soon
 from proxy.core.consumer import Consumer
 from proxy.core.counters import Counters
-from proxy.core.message import GROUP, as_text
+from proxy.core.message import GROUP, GROUP_SEQUENCE, as_text
 from proxy.core.supply import by_rank
 
 _GROUP_BUCKETS = 4096
@@ -197,6 +197,8 @@ class Dispatcher:
         if self._groups.get(group) not in takers:
             self._groups[group] = owner = min(takers, key=_precedence)
             owner.last_served = next(_turns)
+        if as_text(message.headers.get(GROUP_SEQUENCE, "")) == "-1":
+            return (self._groups.pop(group),)
         return (self._groups[group],)
 
     def _offer(

@@ -53,6 +53,9 @@ SHADOWED_PREFIX = "amqp-header."
 GROUP = "JMSXGroupID"
 """Messages with the same value in this header go to the same consumer."""
 
+GROUP_SEQUENCE = "JMSXGroupSeq"
+"""-1 closes the group: its next message may go to another consumer."""
+
 OWN_PREFIX = "mqproxy-"
 """Starts the headers that the proxy keeps on a broker. Clients neither see nor set them."""
 

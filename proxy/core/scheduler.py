@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from twisted.internet.defer import DeferredLock
 
 from proxy.core.address import TOPIC, Address
 from proxy.core.backend import Bounce
@@ -22,11 +24,49 @@ if TYPE_CHECKING:
 _POLL_MS = 200
 """How soon the leader notices what another proxy has stored."""
 _LONGEST_NAP_MS = 10_000
+_END_OF_TIME = 2**62
+
+
+class Entry(NamedTuple):
+    """A waiting message. All but `due` is a stored format."""
+
+    message: Message
+    declares: bool
+    schedule: Schedule
+    copies: int
+    """How many have been sent."""
+    accepted: int
+    due: int
+
+    @classmethod
+    def read(cls, item: Delayed) -> Entry:
+        packed, declares, schedule, copies, accepted = unpack(item.data)
+        return cls(
+            unpack_messages(packed)[0], declares, Schedule(*schedule), copies, accepted, item.due
+        )
+
+    def stored(self) -> Delayed:
+        return Delayed(self.message.id, self.due, pack([pack_messages([self.message]), *self[1:5]]))
+
+    def copy(self, now: int) -> Message:
+        """The message to send now, which is when its time to live starts."""
+        message = self.message
+        return message.changed(
+            id=f"{message.id}-{self.copies}" if self.copies else message.id,
+            expires=message.expires and message.expires + now - self.accepted,
+        )
+
+    def next_due(self, now: int) -> int | None:
+        if (self.copies + 1) % (self.schedule.repeat + 1):
+            return self.due + self.schedule.period
+        return self.schedule.next_start(now) if self.schedule.cron else None
 
 
 class Scheduler:
     def __init__(self, tenant: Tenant) -> None:
         self._tenant = tenant
+        self._subject = f"{tenant.name}/cancel"
+        self._releasing = DeferredLock()
         self._wake = Signal()
         self._wake_at = 0  # 0 while awake
         self._added = False
@@ -39,9 +79,9 @@ class Scheduler:
         now = now_ms()
         try:
             items = [
-                _item(
-                    message, target.declare is not None, schedule, schedule.next_start(now), 0, now
-                )
+                Entry(
+                    message, target.declare is not None, schedule, 0, now, schedule.next_start(now)
+                ).stored()
                 for target, messages in runs
                 if (schedule := target.schedule) is not None
                 for message in messages
@@ -53,16 +93,36 @@ class Scheduler:
             self.wake()
         return []
 
+    async def upcoming(self) -> list[Entry]:
+        items, _ = await self._tenant.store.due_delayed(self._tenant.name, _END_OF_TIME)
+        return list(map(Entry.read, items))
+
+    async def cancel(self, message_id: str) -> None:
+        """Every proxy takes part, or the leader might put back a repeat that it is releasing."""
+        await self._tenant.store.ask(self._subject, message_id)
+
+    async def _remove(self, message_id: str) -> None:
+        async with self._releasing:
+            await self._tenant.store.remove_delayed(self._tenant.name, [message_id])
+
     async def run(self) -> None:
+        self._tenant.store.answer(self._subject, self._remove)
+        try:
+            await self._release_when_due()
+        finally:
+            self._tenant.store.answer(self._subject, None)
+
+    async def _release_when_due(self) -> None:
         tenant = self._tenant
         while True:
             self._added, next_due = False, None
             try:
                 if tenant.leads:
-                    items, next_due = await tenant.store.due_delayed(tenant.name, now_ms())
-                    if items:
-                        await self._release(items)
-                        continue
+                    async with self._releasing:
+                        items, next_due = await tenant.store.due_delayed(tenant.name, now_ms())
+                        if items:
+                            await self._release(list(map(Entry.read, items)))
+                            continue
             except Unavailable:
                 await sleep(1)
             if not self._added:
@@ -76,29 +136,16 @@ class Scheduler:
                     self._wake_at = 0
                     cancel(alarm)
 
-    async def _release(self, items: list[Delayed]) -> None:
+    async def _release(self, entries: list[Entry]) -> None:
         tenant, now = self._tenant, now_ms()
         runs: dict[tuple[Address, bool], list[Message]] = {}
         again, finished = [], []
-        for item in items:
-            packed, declares, fields, copies, sent = unpack(item.data)
-            (message,), schedule = unpack_messages(packed), Schedule(*fields)
-            runs.setdefault((message.destination, declares), []).append(
-                message.changed(
-                    id=f"{message.id}-{copies}" if copies else message.id,
-                    # Its time to live starts now.
-                    expires=message.expires and message.expires + now - sent,
-                )
-            )
-            copies += 1
-            if copies % (schedule.repeat + 1):
-                due = item.due + schedule.period
-            elif schedule.cron:
-                due = schedule.next_start(now)
+        for entry in entries:
+            runs.setdefault((entry.message.destination, entry.declares), []).append(entry.copy(now))
+            if (due := entry.next_due(now)) is None:
+                finished.append(entry.message.id)
             else:
-                finished.append(item.id)
-                continue
-            again.append(_item(message, declares, schedule, due, copies, sent))
+                again.append(entry._replace(copies=entry.copies + 1, due=due).stored())
         bounces = await tenant.publisher.deliver(
             [
                 (Target(address, PLAIN_QUEUE if declares else None), messages)
@@ -113,11 +160,3 @@ class Scheduler:
             await tenant.dead_letters.send(lost, "", "unroutable")
         await tenant.store.put_delayed(tenant.name, again)
         await tenant.store.remove_delayed(tenant.name, finished)
-
-
-def _item(
-    message: Message, declares: bool, schedule: Schedule, due: int, copies: int, sent: int
-) -> Delayed:
-    return Delayed(
-        message.id, due, pack([pack_messages([message]), declares, schedule, copies, sent])
-    )

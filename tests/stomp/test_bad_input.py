@@ -31,6 +31,8 @@ BAD_FRAMES = [
     ("activemq", SEND + "AMQ_SCHEDULED_DELAY:1.5\n", "AMQ_SCHEDULED_DELAY"),
     ("activemq", SEND + "AMQ_SCHEDULED_REPEAT:x\n", "AMQ_SCHEDULED_REPEAT"),
     ("activemq", SEND + "AMQ_SCHEDULED_CRON:61 * * * *\n", "AMQ_SCHEDULED_CRON"),
+    ("activemq", SEND + "AMQ_SCHEDULER_ACTION:REMOVEALL\n", "admin API"),
+    ("activemq", SUBSCRIBE + "transformation:jms-map-json\n", "transformation"),
     ("artemis", SEND + "_AMQ_SCHED_DELIVERY:noon\n", "_AMQ_SCHED_DELIVERY"),
     ("artemis", "SEND\ndestination:a\ndestination-type:BROADCAST\n", "destination-type"),
     ("rabbitmq", "SUBSCRIBE\nid:bad\n", "destination"),

@@ -96,6 +96,18 @@ def test_others_stand_by_while_a_favoured_consumer_is_there(proxy, favoured):
     assert standby.texts(3) == ["1", "2", "3"]
 
 
+def test_a_closed_group_is_dealt_afresh(embedded_proxy):
+    queue, (first, second) = new_queue(), [embedded_proxy.stomp("activemq") for _ in range(2)]
+    group = {"JMSXGroupID": "g"}
+    first.subscribe(queue)
+    first.send(queue, "opens", group)
+    assert first.message().text == "opens"
+    second.subscribe(queue, {"activemq.priority": 9})
+    first.send(queue, "closes", group | {"JMSXGroupSeq": -1})
+    first.send(queue, "reopens", group)
+    assert (first.message().text, second.message().text) == ("closes", "reopens")
+
+
 def test_a_group_stays_with_one_consumer_until_that_one_leaves(proxy):
     queue, consumers = new_queue(), [proxy.stomp("activemq") for _ in range(2)]
     for consumer in consumers:

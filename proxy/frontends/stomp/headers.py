@@ -6,6 +6,11 @@ from proxy.core.errors import Invalid
 from proxy.core.topology import PLAIN_QUEUE, QUEUE_ARGUMENTS, QueueSpec
 
 _LARGEST = 2**63 - 1
+UNSUPPORTED = {
+    "transformation": "bodies are carried as they are",
+    "AMQ_SCHEDULER_ACTION": "list and cancel delayed messages through the admin API",
+}
+"""What ActiveMQ's clients may ask for in vain, and must not think was done."""
 
 
 def required(headers: Mapping[str, str], name: str) -> str:
@@ -45,6 +50,12 @@ def routing_type(headers: Mapping[str, str], name: str) -> str | None:
     if (kind := headers.get(name)) not in (None, "ANYCAST", "MULTICAST"):
         raise Invalid(f"{name}: {kind!r} is neither ANYCAST nor MULTICAST")
     return kind
+
+
+def refuse_unsupported(headers: Mapping[str, str]) -> None:
+    for name in UNSUPPORTED.keys() & headers.keys():
+        if (name, headers[name]) != ("transformation", "jms-byte"):  # which asks for no change
+            raise Invalid(f"{name}: not supported; {UNSUPPORTED[name]}")
 
 
 def queue_spec(headers: Mapping[str, str], auto_delete: bool = False) -> QueueSpec:

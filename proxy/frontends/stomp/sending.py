@@ -16,7 +16,15 @@ from proxy.core.target import Schedule, Target
 from proxy.core.topology import MAX_MILLISECONDS, QUEUE_ARGUMENTS
 from proxy.core.transaction import Transaction
 from proxy.frontends.stomp.dialects import TEMPORARY, Dialect
-from proxy.frontends.stomp.headers import flag, number, queue_spec, required, routing_type
+from proxy.frontends.stomp.headers import (
+    UNSUPPORTED,
+    flag,
+    number,
+    queue_spec,
+    refuse_unsupported,
+    required,
+    routing_type,
+)
 
 _DELAYS = ("x-delay", "AMQ_SCHEDULED_DELAY")
 _DUE_TIMES = ("AMQ_SCHEDULED_TIME", "_AMQ_SCHED_DELIVERY")
@@ -31,6 +39,7 @@ _PLACING = {"destination-type", *QUEUE_ARGUMENTS}
 _WISHES = {
     *("_AMQ_GROUP_ID", "amq-msg-type", "expiration", "expires", "priority", "timestamp", "user-id"),
     *(_SCHEDULING | _NOT_CARRIED | _PLACING),
+    *UNSUPPORTED,
 }
 _DURABLE = {"true": True, "false": False}
 _MOST_REPEATS = 1_000_000
@@ -161,6 +170,8 @@ class Sending:
 
     def _take_wishes(self, headers: dict[str, str]) -> _Wishes:
         """Check what the headers ask for, and remove those that are not to travel."""
+        if self._dialect.jms_headers:
+            refuse_unsupported(headers)
         number(headers, "priority", most=255)
         number(headers, "timestamp")
         if "_AMQ_GROUP_ID" in headers:

@@ -17,7 +17,15 @@ from proxy.core.selector import parse_selector
 from proxy.core.supply import MAX_WINDOW
 from proxy.core.topology import Binding
 from proxy.frontends.stomp.dialects import TEMPORARY, Place
-from proxy.frontends.stomp.headers import first_of, flag, number, queue_spec, required, routing_type
+from proxy.frontends.stomp.headers import (
+    first_of,
+    flag,
+    number,
+    queue_spec,
+    refuse_unsupported,
+    required,
+    routing_type,
+)
 from proxy.frontends.stomp.subscription import Outflow, Subscription
 
 if TYPE_CHECKING:
@@ -38,6 +46,7 @@ async def subscribe(owner: Conversation, headers: Mapping[str, str]) -> None:
     id_, ack = headers.get("id") or destination, headers.get("ack") or "auto"
     if ack not in _ACK_MODES:
         raise Invalid(f"ack: {ack[:40]!r} is not one of {', '.join(_ACK_MODES)}")
+    refuse_unsupported(headers)
     options = _options(owner, headers, ack)
     if destination.startswith(TEMPORARY):
         name = await owner.temporary_queue(destination)
