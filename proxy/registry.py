@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from twisted.internet.defer import DeferredLock
+from twisted.internet.defer import DeferredLock, succeed
 
 from proxy.backends.plugins import create_backend
 from proxy.config import BackendConfig, Config
@@ -24,6 +24,7 @@ from proxy.store.sql import SqlStore
 log = logging.getLogger(__name__)
 
 _LEASE = "catalog"
+_ROLL_CALL = "roll-call"
 _RETRY_SECONDS = 2
 
 
@@ -50,16 +51,20 @@ class Registry:
         self._stopped = False
 
     async def start(self) -> None:
+        self.store.answer(_ROLL_CALL, succeed)
         early: list[Change] = []
         stop_collecting = self.store.watch("", early.append)
         stored = await self.store.load("")
         stop_collecting()
         self.store.watch("", self._heard)
         self.catalog = self._applied = self.catalog.changed(stored + early)
-        self._check(self.catalog, every_backend=True)
+        await self._check(self.catalog, every_backend=True)
         self.store.answer(_LEASE, self._answer)
         await self._lock.run(self._apply)
-        self.catalog.check(self.backends_in_use())
+        in_use = self.backends_in_use()
+        self.catalog.check(in_use)
+        for name in {name for names in in_use.values() for name in names}:
+            await self._check_alone(name, self.catalog.backends[name])
 
     async def stop(self) -> None:
         self._stopped = True
@@ -74,17 +79,17 @@ class Registry:
     def backends_in_use(self) -> dict[str, set[str]]:
         return {name: set(tenant.placement.links) for name, tenant in self.tenants.items()}
 
-    def check_target(self, tenant: str, backend: str) -> None:
+    async def check_target(self, tenant: str, backend: str) -> None:
         """Raise unless the tenant could switch to the backend."""
         if backend not in self.catalog.backends:
             raise NotFound(f"there is no backend {backend!r}")
         in_use = self.backends_in_use()
-        self._check_move(self.catalog, in_use[tenant], backend)
+        await self._check_move(self.catalog, in_use[tenant], backend)
         self.catalog.check(in_use | {tenant: in_use[tenant] | {backend}})
 
-    def check_config(self, config: Config) -> None:
+    async def check_config(self, config: Config) -> None:
         """Raise if `reconfigure` could not take this."""
-        self._check(Catalog(config, self.catalog.records), every_backend=True)
+        await self._check(Catalog(config, self.catalog.records), every_backend=True)
 
     async def reconfigure(self, config: Config) -> None:
         self.catalog = Catalog(config, self.catalog.records)
@@ -96,7 +101,7 @@ class Registry:
             await within(10, self._take_lease(), "another change to the tenants")
             try:
                 changes = propose(self.catalog)
-                self._check(self.catalog.changed(changes))
+                await self._check(self.catalog.changed(changes))
                 await self.store.write("", changes)
                 self.catalog = self.catalog.changed(changes)
                 soon(self._catch_up)  # should the question below fail
@@ -118,7 +123,6 @@ class Registry:
                 f"the tenant {tenant} has messages on the backend {name}, which is not configured;"
                 f" put [{key_path('backends', name)}] back until its switch is finished"
             )
-        self._check_workers(name, backend)
         context = BackendContext(
             name=name,
             url=backend.url,
@@ -132,11 +136,17 @@ class Registry:
         )
         return create_backend(context)
 
-    def _check_workers(self, name: str, backend: BackendConfig) -> None:
-        if self.workers > 1 and backend.scheme == "embedded":
-            raise Invalid(f"{key_path('backends', name)}: embedded is for one worker only")
+    async def _check_alone(self, name: str, backend: BackendConfig) -> None:
+        """Each proxy would have embedded queues of its own, and clients would miss messages."""
+        if backend.scheme != "embedded" or not self.store.shared:
+            return
+        if self.workers > 1 or len(await self.store.ask(_ROLL_CALL, None)) > 1:
+            raise Invalid(
+                f"{key_path('backends', name)}: embedded is for one process, and there are several"
+                " on this control_store; put the tenant on an external broker first"
+            )
 
-    def _check(self, new: Catalog, every_backend: bool = False) -> None:
+    async def _check(self, new: Catalog, every_backend: bool = False) -> None:
         old, in_use = self.catalog, self.backends_in_use()
         for name, backend in new.backends.items():
             if every_backend or backend != old.backends.get(name):
@@ -155,11 +165,12 @@ class Registry:
                     )
         new.check(in_use)
         for name, settings in new.tenants.items():
-            if name not in in_use or settings.backend != self.tenants[name].settings.backend:
-                self._check_move(new, in_use.get(name, set()), settings.backend)
+            running = self.tenants.get(name)
+            if running is None or settings.backend != running.settings.backend:
+                await self._check_move(new, in_use.get(name, set()), settings.backend)
 
-    def _check_move(self, catalog: Catalog, sources: set[str], target: str) -> None:
-        self._check_workers(target, catalog.backends[target])
+    async def _check_move(self, catalog: Catalog, sources: set[str], target: str) -> None:
+        await self._check_alone(target, catalog.backends[target])
         for source in sources - {target}:
             if brokers_of(catalog.backends[source]) & brokers_of(catalog.backends[target]):
                 raise Conflict(

@@ -21,12 +21,12 @@ class SwitchStart(SwitchTarget, Forced):
     pass
 
 
-def _cleared(call: Call, id: str, backend: str) -> Switch:
+async def _cleared(call: Call, id: str, backend: str) -> Switch:
     switch, catalog = call.tenant(id).switch, call.registry.catalog
     listed = backend in catalog.brokers_for(id) or backend == switch.state.source
     if not (listed or call.is_admin):
         raise Problem(403, "broker_not_allowed", f"{backend!r} is not among the project's brokers")
-    call.registry.check_target(id, backend)
+    await call.registry.check_target(id, backend)
     return switch
 
 
@@ -39,13 +39,15 @@ async def read_switch(call: Call, id: str) -> Status:
 @routes.add("POST", "/api/projects/{id}/switch/plan")
 async def plan_switch(call: Call, id: str, body: SwitchTarget) -> Plan:
     """See what would move and what stands in the way, changing nothing."""
-    return await _cleared(call, id, body.backend).plan(body.backend)
+    switch = await _cleared(call, id, body.backend)
+    return await switch.plan(body.backend)
 
 
 @routes.add("POST", "/api/projects/{id}/switch", status=202)
 async def start_switch(call: Call, id: str, body: SwitchStart) -> Status:
     """Start a switch. Naming the source of one that is under way turns it back."""
-    await _cleared(call, id, body.backend).start(body.backend, body.force)
+    switch = await _cleared(call, id, body.backend)
+    await switch.start(body.backend, body.force)
     return await read_switch(call, id)
 
 

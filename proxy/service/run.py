@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,8 @@ class ProxyService(Service):
         reactor().callWhenRunning(lambda: spawn(self._start()))
 
     async def _start(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: reactor().callFromThread(_stop_once))
         try:
             await self._server.start()
             return
@@ -38,12 +41,17 @@ class ProxyService(Service):
         except Exception:
             log.exception("cannot start")
         atexit.register(os._exit, 1)  # twistd gives a service no other say in its exit status
-        with suppress(ReactorNotRunning):  # a signal came first
-            reactor().stop()
+        _stop_once()
 
     def stopService(self) -> Deferred[None]:
         Service.stopService(self)
         return deferred(self._server.stop()).addCallback(lambda _: log.info("stopped"))
+
+
+def _stop_once() -> None:
+    """Twisted's own handler logs a traceback for a signal that comes while we are stopping."""
+    with suppress(ReactorNotRunning):
+        reactor().stop()
 
 
 def serve(server: Server) -> None:

@@ -72,7 +72,7 @@ class Server:
                     if getattr(config, key) != getattr(running, key):
                         raise Conflict(f"{key}: a change here needs a restart")
                 fresh = [Listener(config, n, self._shared) for n in range(len(config.listeners))]
-                self.registry.check_config(config)
+                await self.registry.check_config(config)
                 await self._replace_listeners(fresh)
                 configure_logs(config.log)
                 await self.registry.reconfigure(config)

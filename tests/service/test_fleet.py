@@ -67,8 +67,15 @@ def test_workers_share_a_port_are_replaced_and_end_with_their_supervisor(config,
 def test_workers_need_a_shared_store_and_a_shared_broker(control_store, tmp_path):
     for config, words in [
         ({}, "control_store: several workers need one"),
-        ({"control_store": control_store}, "embedded is for one worker only"),
+        ({"control_store": control_store}, "embedded is for one process"),
     ]:
         result = Proxy(config, tmp_path).command("run", "--workers", "2")
         assert result.returncode == 1 and words in result.stderr
         assert "Traceback" not in result.stderr
+
+
+def test_a_second_proxy_is_refused_while_a_tenant_is_embedded(start_proxy, control_store, tmp_path):
+    first = start_proxy({"control_store": control_store})
+    second = Proxy(first.config | {"listeners": ["stomp"]}, tmp_path).command("run")
+    assert second.returncode == 1 and "embedded is for one process" in second.stderr
+    first.stomp().send("/queue/q")

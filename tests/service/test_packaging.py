@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import site
 import subprocess
 import sys
@@ -74,7 +73,7 @@ def test_an_installed_copy_serves_through_both_launchers(package, source, tmp_pa
                 output = run(mqproxy, *request, *config, **options)
             finally:
                 server.terminate()
-        assert server.returncode in (0, -signal.SIGTERM)  # twistd raises the signal again
+        assert server.returncode == 0
     assert output == "installed\n"
 
 

@@ -22,6 +22,7 @@ def test_sigterm_sends_clients_away_and_keeps_their_messages(start_proxy):
     client.subscribe("/queue/q", ack="client")
     client.send("/queue/q", "held")
     client.message()
+    proxy.process.send_signal(signal.SIGINT)  # a second signal does no harm
     assert proxy.terminate() == 0
     assert "shutting down" in client.error().reason
     client = proxy.start().stomp()

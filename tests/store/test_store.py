@@ -1,5 +1,6 @@
 """What every control store does, and what a shared one does among several proxies."""
 
+import signal
 import sqlite3
 import stat
 import subprocess
@@ -172,6 +173,9 @@ from proxy.store import create_store
 async def hold(reactor):
     store = create_store(sys.argv[1], None)
     await store.open()
+    store.watch("t", lambda change: print(change.value, flush=True))
+    store.watch_standing(lambda good: print(good, flush=True))
+    store.answer("s", lambda question: defer.succeed(print(question, flush=True)))
     print(await store.acquire("lease"), flush=True)
     await defer.Deferred()
 
@@ -179,17 +183,24 @@ task.react(hold)
 """
 
 
-def test_a_killed_proxy_is_waited_for_only_a_few_seconds(open_store, control_store):
+def test_a_frozen_proxy_is_given_up_within_seconds_and_knows_it(open_store, control_store):
     store = open_store(control_store)
     command = [sys.executable, "-c", HOLDER, control_store]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as holder:
-        taken = holder.stdout.readline()
-        holder.kill()
-    killed = time.monotonic()
-    assert taken == b"True\n" and not in_reactor(store.acquire, "lease")
-    in_reactor(store.write, "t", [Change("k", "n", 1)])
-    assert time.monotonic() - killed < DEAD_SECONDS + 3
-    assert in_reactor(store.acquire, "lease")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as holder:
+        try:
+            assert holder.stdout.readline() == "True\n"
+            holder.send_signal(signal.SIGSTOP)
+            frozen = time.monotonic()
+            assert not in_reactor(store.acquire, "lease")
+            assert in_reactor(store.ask, "s", "stale") == []
+            assert time.monotonic() - frozen < DEAD_SECONDS + 3
+            assert in_reactor(store.acquire, "lease")
+            in_reactor(store.write, "t", [Change("k", "n", "missed")])
+            holder.send_signal(signal.SIGCONT)
+            heard = [holder.stdout.readline().strip() for _ in range(3)]
+            assert heard == ["False", "missed", "True"]
+        finally:
+            holder.kill()
 
 
 def test_a_proxy_that_was_cut_off_catches_up_before_it_stands_again(open_store, control_store):
