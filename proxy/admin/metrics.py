@@ -49,6 +49,7 @@ class _Scrape(Collector):
         for worker, report in self._workers:
             for name, value in report["process"].items():
                 self._add(name, "Of the proxy's process.", value, **worker)
+            self._add("mqproxy_timers", "Timers that are set.", report["timers"], **worker)
             for tenant in report["tenants"].keys() & self._registry.tenants.keys():
                 self._add_usage(report["tenants"][tenant], tenant=tenant, **worker)
         for name, tenant in self._registry.tenants.items():
@@ -64,8 +65,8 @@ class _Scrape(Collector):
         return iter(self._families.values())
 
     def _add_usage(self, usage: Json, **labels: str) -> None:
-        for name in ("connections", "subscriptions"):
-            self._add(f"mqproxy_{name}", f"Open {name}.", usage[name], **labels)
+        for name in ("connections", "subscriptions", "temporary_queues"):
+            self._add(f"mqproxy_{name}", f"Open {name.replace('_', ' ')}.", usage[name], **labels)
         for name in TOTALS:
             help = f"Messages {name.replace('_', '-')}."
             self._add(f"mqproxy_messages_{name}_total", help, usage["totals"][name], **labels)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from prometheus_client import ProcessCollector
 from twisted.internet.task import LoopingCall
 
-from proxy.core.clock import Signal, now_ms, soon, within
+from proxy.core.clock import Signal, now_ms, reactor, soon, within
 from proxy.core.counters import Counters
 from proxy.core.errors import Conflict, Unavailable
 from proxy.core.session import Session
@@ -91,6 +91,7 @@ class Observer:
             "pid": os.getpid(),
             "started": self._started,
             "process": {s.name: s.value for family in process for s in family.samples},
+            "timers": len(reactor().getDelayedCalls()),
             "tenants": {name: self._usage(each) for name, each in self._registry.tenants.items()},
         }
         return [report]
@@ -100,6 +101,7 @@ class Observer:
         return {
             "connections": len(tenant.sessions),
             "subscriptions": tenant.subscriptions,
+            "temporary_queues": len(tenant.catalog.temporary),
             "totals": now.totals,
             "rates": _rates(now.totals, then.totals, seconds),
             "ready": tenant.ready,
