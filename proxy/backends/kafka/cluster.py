@@ -20,7 +20,7 @@ from proxy.backends.kafka.clients import Clients
 from proxy.backends.kafka.link import REQUEST_SECONDS, STEP_SECONDS, Link, cause, translate
 from proxy.backends.kafka.options import KafkaOptions
 from proxy.core import clock
-from proxy.core.errors import Forbidden, NotFound
+from proxy.core.errors import Forbidden, NotFound, Unavailable
 from proxy.core.settings import MIB
 
 Partition: TypeAlias = tuple[str, int]
@@ -66,6 +66,8 @@ class Cluster:
         self._admin: Any = clients.admin
         self._options = options
         self._group = group
+        self._brokers = 1
+        """The most that there has been proof of. An outage must not mean fewer copies."""
         # A broker takes a connection's requests one by one: keep the line short for quick ones.
         self._creating = DeferredSemaphore(4)
 
@@ -77,6 +79,8 @@ class Cluster:
             )
         except NotFound:
             return None
+        for partition in found.partitions:
+            self._brokers = max(self._brokers, len(partition.replicas))
         return _topic(found)
 
     async def changed(self, topics: Collection[Topic]) -> list[Topic]:
@@ -112,7 +116,8 @@ class Cluster:
         copies = self._options.replication
         if copies is None:
             cluster = await self._ask("counting the brokers", self._admin.describe_cluster)
-            copies = min(3, len(cluster.nodes))
+            self._brokers = max(self._brokers, len(cluster.nodes))
+            copies = min(3, self._brokers)
         config = {
             "cleanup.policy": "delete",
             "max.message.bytes": self._options.max_message_bytes,
@@ -240,10 +245,18 @@ class Cluster:
                 error = cause(exception)
             if error.code() == harmless:
                 return None
-            if error.code() not in _PASSING or time.monotonic() > deadline:
+            if not _is_passing(error):
                 raise translate(error, doing)
+            if time.monotonic() > deadline:
+                raise Unavailable(str(translate(error, doing)))
             await self._link.sleep(pause)
             pause = min(pause * 1.5, 0.25)
+
+
+def _is_passing(error: KafkaError) -> bool:
+    # While brokers start or stop, Kafka blames the replication factor for their being "fenced".
+    fenced = error.code() == KafkaError.INVALID_REPLICATION_FACTOR and "fenced" in error.str()
+    return fenced or error.code() in _PASSING
 
 
 def _only(futures: Mapping[Any, Future[Any]]) -> Future[Any]:

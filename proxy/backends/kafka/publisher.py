@@ -144,7 +144,8 @@ class Publisher:
         if self._link.error is None:
             self._produce(self._clients.producer.produce, batch)
             if not self._sent and self._timer.active():
-                self._timer.reset(_BUSY_POLL_SECONDS)
+                self._timer.cancel()  # `reset` would search all of the reactor's timers.
+                self._timer = clock.later(_BUSY_POLL_SECONDS, self._poll)
             self._sent.append(batch)
         return self._link.watch(batch.done)
 
