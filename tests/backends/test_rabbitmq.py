@@ -294,11 +294,21 @@ class TestDeadLetters:
         assert native.channel.basic_get(foreign) is None
 
 
+def test_many_patterns_may_be_opened_at_once(driver):
+    readers = {f"room.{n}.*": Reader() for n in range(400)}
+    listen = driver.backend.listen
+    feeds = in_reactor(lambda: gather([listen(p, r.received) for p, r in readers.items()]))
+    driver.post("room.7.joined", [1])
+    in_reactor(feeds[7].catch_up)
+    assert [pattern for pattern, reader in readers.items() if reader.items] == ["room.7.*"]
+
+
 def test_a_feed_may_close_while_its_window_changes(driver):
-    name = driver.declare(temporary_name()).key
+    name = driver.send(numbered(driver.declare(temporary_name()), [1]))[0].destination.key
 
     async def widen_and_close():
         feed = await driver.backend.consume(name, 1, Reader())
+        await feed.catch_up()
         feed.set_window(100)
         await feed.close()
 
@@ -341,13 +351,23 @@ class TestQuorumQueues:
         assert isinstance(stuck.endings.take(1)[0], Unavailable)
         assert [each.attempts for each in driver.consume("jobs").rest()] == [0]
 
-    def test_order_holds_while_the_window_widens(self, driver):
-        driver.send(numbered(driver.declare("jobs", QueueSpec(queue_type="quorum")), range(900)))
+    @pytest.mark.parametrize("single", [None, True], ids=["shared", "single-active"])
+    def test_order_holds_while_the_window_changes_under_traffic(self, driver, single):
+        jobs = driver.declare("jobs", QueueSpec(queue_type="quorum", single_active_consumer=single))
         reader, got = driver.consume("jobs", 2), []
-        for window in (8, 32, 200):
-            reader.set_window(window)
-            got += reader.drain(300)
-        assert numbers(got) == list(range(900))
+
+        def send_and_resize(n, window):
+            for each in numbered(jobs, range(n * 30, n * 30 + 30)):
+                driver.backend.publish([(jobs, [each])])
+            reader.feed.set_window(window)
+
+        for n, window in enumerate([8, 200, 3, 40] * 8):
+            in_reactor(send_and_resize, n, window)
+            got += reader.drain(25)
+        got += reader.drain(32 * 5)
+        assert [(int(each.message.body), each.attempts) for each in got] == [
+            (n, 0) for n in range(32 * 30)
+        ]
 
 
 class TestConnecting:

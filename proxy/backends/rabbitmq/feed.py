@@ -36,10 +36,10 @@ class QueueFeed(Inflow, Feed):
         self._window = 0
         self._prefetch = 0
         self._consumers = 0  # how many there have been; the number is the tag of the present one
+        self._tags_before = 0  # deliveries to earlier consumers
+        self._released = 0  # deliveries whose credit the present one has got back
         self._changing = True
         self._changed = Signal()
-        self._may_overlap: bool | None = None
-        self._holding_acks = False
         self._closing = False
         self._closing_lock = DeferredLock()
         self._out: dict[int, CountedDelivery] = {}
@@ -62,18 +62,16 @@ class QueueFeed(Inflow, Feed):
     def set_window(self, count: int) -> None:
         self._window = count
         soon(self._hand_over)
-        if not self._changing and self._prefetch_is_off():
-            self._changing = True
-            spawn(self._change_prefetch())
 
     def settle(self, deliveries: list[Delivery]) -> None:
         tags = [delivery.tag for delivery in deliveries]
         self._settled += [tag for tag in tags if self._out.pop(tag, None)]
         if self._arrived:
             soon(self._hand_over)
-        # Each ack costs the broker as much as a message does, so they wait while credit lasts.
-        # A prompt one can spare it writing a large body to disk.
-        if (
+        # Each ack costs the broker as much as a message does, so they wait while credit lasts,
+        # and while a consumer that is to be widened uses it up. But a prompt one can spare the
+        # broker writing a large body to disk.
+        if self._window <= self._prefetch and (
             4 * len(self._settled) >= self._prefetch
             or 2 * len(self._out) >= self._prefetch
             or (deliveries and len(deliveries[0].message.body) >= _LARGE_BYTES)
@@ -83,8 +81,10 @@ class QueueFeed(Inflow, Feed):
             self._ack_timer = later(_ACK_DELAY_SECONDS, self._send_acks)
 
     def reject(self, deliveries: list[Delivery]) -> None:
+        self._follow_window()
         for delivery in deliveries:
             if self._out.pop(delivery.tag, None):
+                self._released += delivery.tag > self._tags_before
                 self._send(spec.Basic.Reject(delivery.tag, requeue=False))
         soon(self._hand_over)
 
@@ -106,7 +106,11 @@ class QueueFeed(Inflow, Feed):
         if self._changing:  # Cancelling a consumer before it is confirmed crashes the connection.
             await self._changed.wait()
         with suppress(ProxyError):
+            self._send_acks()
+            await self._flush_queue()
             await self._channel.call(spec.Basic.Cancel(str(self._consumers)))
+            # The channel holds back acks from a busy quorum queue, and closing would lose them.
+            await self._channel.round_trip()
             self._take(len(self._arrived))
             self.settle(await self._upkeep.renew_if_worn(list(self._out.values())))
         self._send_acks()
@@ -120,6 +124,7 @@ class QueueFeed(Inflow, Feed):
         return len(self._out) >= self._window
 
     def _hand_over(self) -> None:
+        self._follow_window()
         count = min(len(self._arrived), self._window - len(self._out))
         if count > 0 and not self._closing and self._channel.error is None:
             deliveries = self._take(count)
@@ -151,8 +156,7 @@ class QueueFeed(Inflow, Feed):
     def _send_acks(self) -> None:
         cancel(self._ack_timer)
         self._ack_timer = None
-        if self._holding_acks and not self._closing:
-            return
+        self._follow_window()
         tags, self._settled = self._settled, []
         if not tags or self._channel.error:
             return
@@ -160,6 +164,7 @@ class QueueFeed(Inflow, Feed):
         while lowest <= self._handed_over and lowest not in self._out:
             lowest += 1
         self._lowest_unsettled = lowest
+        self._released += sum(map(self._tags_before.__lt__, tags))
         number = self._channel.number
         frames = [ack_frame(number, tag, False) for tag in tags if tag > lowest]
         if len(frames) < len(tags):
@@ -170,46 +175,36 @@ class QueueFeed(Inflow, Feed):
         if self._channel.error is None:
             self._channel.connection.send(self._channel.number, method)
 
-    def _prefetch_is_off(self) -> bool:
-        return not self._closing and not self._prefetch // 4 < self._window <= self._prefetch
+    def _follow_window(self) -> None:
+        """A consumer's prefetch is fixed, so a new one takes over. What is out stays valid.
 
-    async def _change_prefetch(self) -> None:
-        """A consumer's prefetch is fixed, so a new one takes over. What is out stays valid."""
-        try:
-            if self._may_overlap is None:
-                self._may_overlap = not await self._upkeep.outlives_its_consumers()
-            while self._prefetch_is_off():
-                old = spec.Basic.Cancel(str(self._consumers))
-                if self._may_overlap:  # An auto-delete queue must never be without one.
-                    await self._consume()
-                    self._channel.ask(old)
-                else:
-                    await self._stop(old)
-                    if not self._closing:
-                        await self._consume()
-        except ProxyError:
-            self._give_up()
+        That waits until the old one has no credit left. A quorum queue would take back whatever
+        was on its way to it, and deliver that out of order.
+        """
+        if (
+            not self._prefetch // 4 < self._window <= self._prefetch
+            and self._last_tag - self._tags_before - self._released >= self._prefetch
+            and not (self._changing or self._closing or self._channel.error)
+        ):
+            self._changing = True
+            spawn(self._replace_consumer())
+
+    async def _replace_consumer(self) -> None:
+        with suppress(ProxyError):  # The channel's end is reported by itself.
+            await self._consume()
         self._changing = False
         self._changed.fire()
-
-    async def _stop(self, consumer: Any) -> None:
-        """A quorum queue takes back what is on its way to a cancelled consumer.
-
-        That counts as a delivery, and a second consumer would get ahead of it. So let it arrive.
-        """
-        self._holding_acks = True
-        try:
-            await self._flush_queue()
-            await self._channel.call(consumer)
-        finally:
-            self._holding_acks = False
-            soon(self._send_acks)
+        soon(self._hand_over)
 
     async def _consume(self) -> None:
+        channel, old = self._channel, self._consumers
         self._consumers += 1
-        self._prefetch = self._window
-        self._channel.ask(spec.Basic.Qos(prefetch_count=self._prefetch))
-        await self._channel.call(spec.Basic.Consume(0, self._queue, str(self._consumers)))
+        self._prefetch, self._tags_before, self._released = self._window, self._last_tag, 0
+        channel.ask(spec.Basic.Qos(prefetch_count=self._prefetch))
+        started = channel.call(spec.Basic.Consume(0, self._queue, str(self._consumers)))
+        if old:  # Only now, or an auto-delete queue would go.
+            channel.ask(spec.Basic.Cancel(str(old)))
+        await started
 
     def _cancelled(self) -> None:
         # If the queue is gone, the broker now closes the channel and says so.

@@ -1,14 +1,14 @@
 """A tenant's connections to one node, which stand and fall together."""
 
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any
-
-from twisted.internet.defer import DeferredLock, DeferredSemaphore
 
 from proxy.backends.rabbitmq.connection import Channel, Connection
 from proxy.backends.rabbitmq.settings import Settings
 from proxy.core.clock import gather
 from proxy.core.errors import ProxyError, Unavailable
+from proxy.core.locks import Locks
 
 _REQUESTS_AT_ONCE = 8
 
@@ -24,9 +24,9 @@ class Link:
         self.publishing = self._add(host, port, "publish")
         self.main = self._add(host, port, "consume")
         self._overflow: list[Connection] = []
-        self._dialling = DeferredLock()
-        self._turns = DeferredSemaphore(_REQUESTS_AT_ONCE)
-        self._idle: list[Channel] = []
+        self._locks = Locks()
+        self._next_desk = cycle(map(str, range(_REQUESTS_AT_ONCE))).__next__
+        self._desks: dict[str, Channel] = {}
 
     async def open(self) -> None:
         for connection in self._connections:
@@ -46,16 +46,14 @@ class Link:
 
     async def request(self, method: Any) -> Any:
         """Ask on a channel that nothing else is using, so that a refusal hurts nobody."""
-        async with self._turns:
-            channel = self._idle.pop() if self._idle else self.main.channel()
-            try:
-                return await channel.call(method)
-            finally:
-                if channel.error is None:
-                    self._idle.append(channel)
+        desk = self._next_desk()
+        async with self._locks.hold(desk):
+            if desk not in self._desks or self._desks[desk].error:
+                self._desks[desk] = self.main.channel()
+            return await self._desks[desk].call(method)
 
     async def feed_channel(self) -> Channel:
-        async with self._dialling:
+        async with self._locks.hold("dialling"):
             if self.error:
                 raise Unavailable(str(self.error))
             # The main connection keeps channels for requests, and one for topics.

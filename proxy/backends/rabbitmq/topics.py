@@ -7,8 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from twisted.internet.defer import DeferredLock
-
 from proxy.backends.rabbitmq.inflow import Inflow
 from proxy.backends.rabbitmq.link import Link
 from proxy.backends.rabbitmq.messages import Translator
@@ -17,6 +15,7 @@ from proxy.core.address import TEMPORARY_PREFIX, TOPIC
 from proxy.core.backend import TopicFeed
 from proxy.core.clock import spawn
 from proxy.core.errors import Invalid, ProxyError, Unavailable
+from proxy.core.locks import Locks
 from proxy.core.message import Message
 from proxy.core.patterns import PatternTree
 from proxy.wire.amqp import spec
@@ -101,12 +100,12 @@ class Topics:
     def __init__(self, link: Link, names: Names, translator: Translator) -> None:
         self._new_queue = partial(_TopicQueue, link, names, translator)
         self._queue: _TopicQueue | None = None
-        self._opening = DeferredLock()
+        self._locks = Locks()
 
     async def listen(self, pattern: str, received: Callable[[list[Message]], None]) -> TopicFeed:
         if "\n" in pattern or "\r" in pattern:
             raise Invalid("RabbitMQ cannot subscribe to a topic with a line end in its name")
-        async with self._opening:
+        async with self._locks.hold("opening"):
             if self._queue is None:
                 queue = self._new_queue()
                 await queue.open()

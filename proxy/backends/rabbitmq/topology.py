@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from proxy.backends.rabbitmq.names import Names
 from proxy.core.address import MAX_NAME_BYTES, is_temporary
 from proxy.core.backend import Exchanges, QueueInfo
-from proxy.core.errors import Conflict, Forbidden, Invalid, Locked, NotFound
+from proxy.core.errors import Conflict, Forbidden, Locked, NotFound
 from proxy.core.topology import Binding, ExchangeSpec, QueueSpec
 from proxy.wire.amqp import spec as amqp
 
@@ -17,7 +17,7 @@ class Queues:
     def __init__(self, request: Request, names: Names) -> None:
         self._request = request
         self._names = names
-        self._arguments_of: dict[str, dict[str, Any]] = {}  # where this backend has given some
+        self.delivery_limits: dict[str, int] = {}  # of the quorum queues declared with one
 
     async def declare(self, name: str, spec: QueueSpec) -> None:
         """Always durable: RabbitMQ 4.3 has no other kind that outlives a connection."""
@@ -26,8 +26,8 @@ class Queues:
         while True:
             try:
                 await self._request(method)
-                if arguments and not is_temporary(name):
-                    self._arguments_of[name] = arguments
+                if "x-delivery-limit" in arguments:
+                    self.delivery_limits[name] = arguments["x-delivery-limit"]
                 return
             except (Conflict, Forbidden, Locked) as refusal:
                 if (not arguments or is_temporary(name)) and await self.find(name):
@@ -53,25 +53,7 @@ class Queues:
 
     async def delete(self, name: str) -> None:
         await self._request(amqp.Queue.Delete(0, self._names.queue(name)))
-        self._arguments_of.pop(name, None)
-
-    async def is_permanent(self, name: str) -> bool:
-        """Whether a queue that is being read is known to be durable and not auto-delete.
-
-        AMQP tells that only by refusing a declaration, and it looks at those two flags first.
-        """
-        if is_temporary(name):
-            return False
-        method = amqp.Queue.Declare(0, self._names.queue(name), durable=True)
-        method.arguments = self._arguments_of.get(name)
-        try:
-            await self._request(method)
-        except (Conflict, Forbidden, Invalid) as refusal:
-            return "inequivalent arg 'x-" in str(refusal)
-        return True
-
-    def delivery_limit(self, name: str) -> int | None:
-        return self._arguments_of.get(name, {}).get("x-delivery-limit")
+        self.delivery_limits.pop(name, None)
 
     def _arguments(self, name: str, spec: QueueSpec) -> dict[str, Any]:
         arguments = spec.arguments()

@@ -1,4 +1,4 @@
-"""What a feed must find out, and do, so that its coming and going costs a queue nothing."""
+"""Keeps the proxy's own giving back of messages from costing a quorum queue any of them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,16 +26,13 @@ class Upkeep:
     publisher: Publisher
     usual_limit: int
 
-    async def outlives_its_consumers(self) -> bool:
-        return await self.queues.is_permanent(self.queue)
-
     def is_worn(self, deliveries: Iterable[CountedDelivery]) -> bool:
         """A quorum queue counts each return and drops a message after too many.
 
         No other kind of queue counts past 1.
         """
         worn = max(2, self.usual_limit * 3 // 4)
-        if (declared := self.queues.delivery_limit(self.queue)) is not None:
+        if (declared := self.queues.delivery_limits.get(self.queue)) is not None:
             worn = min(worn, declared * 3 // 4)
         return any(delivery.returns >= worn for delivery in deliveries)
 
