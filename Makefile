@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench brokers brokers-stop
+.PHONY: run test lint soak bench brokers brokers-stop
 
 # ARGS goes to the command, as in: make test ARGS="-k kafka"
 
@@ -10,6 +10,9 @@ run: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
+
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.faults.soak $(SEED:%=--seed %) $(FAULTS:%=--faults %) $(BACKEND:%=--backend %)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
