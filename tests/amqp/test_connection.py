@@ -1,17 +1,17 @@
 """Logins, permissions, heart-beats, outages, tracing and the end of a connection."""
 
-import json
 import ssl
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
 from pika import spec
 
 from tests.amqp.marks import only
+from tests.support.admin import Admin
 from tests.support.amqp import Refused
 from tests.support.proxy import Proxy, tenant, wait_until
-from tests.support.stomp import Closed
 
 CLERK = {
     "password": "clerk",
@@ -34,11 +34,16 @@ def guarded(tmp_path_factory, authority):
     config = {
         "limits": {"login_seconds": 2},
         "backends": {"main": {"url": "embedded:"}},
-        "tenants": {"main": tenant(users=users), "other": tenant(aliases=["/other"])},
+        "tenants": {
+            "main": tenant(users=users),
+            "other": tenant(aliases=["/other"]),
+            "traced": tenant(),
+        },
     }
     tls = {"cert_file": "s.pem", "client_ca_file": "ca.pem"}
     listeners = [
         "amqp",
+        "admin",
         {"protocol": "amqp", "name": "tls", "tls": tls},
         {"protocol": "amqp", "name": "no default", "tenant": None},
     ]
@@ -199,3 +204,27 @@ def test_a_publisher_that_is_no_longer_read_is_told(start_proxy, dial):
     channel.client.control.event(spec.Connection.Blocked)
     assert channel.confirms(2) == [True, True]
     channel.client.control.event(spec.Connection.Unblocked)
+
+
+def test_a_trace_shows_methods_without_bodies_or_secrets(guarded, dial):
+    channel = dial(guarded.ports["amqp"]).connect("traced").channel().confirming()
+    queue, admin = channel.queue(), Admin(guarded)
+    channel.consume(queue, no_ack=False)
+    [connection] = admin("GET", "/api/projects/traced/connections")
+    assert connection["protocol"] == "amqp"
+
+    def traffic():
+        channel.publish(queue, "private", headers={"api_key": "hunter2", "n": 1})
+        channel.sync()
+        channel.send(spec.Basic.Ack(0, multiple=True))
+
+    with ThreadPoolExecutor() as pool:
+        path = f"/api/projects/traced/connections/{connection['id']}/trace?count=30&seconds=30"
+        traced = pool.submit(admin, "GET", path)
+        wait_until(lambda: traffic() or traced.done())
+    frames = {(each["direction"], each["command"]): each for each in traced.result()}
+    for seen in (frames["in", "basic.publish"], frames["out", "basic.deliver"]):
+        shown = seen["headers"]
+        assert (shown["routing_key"], shown["n"], seen["body_bytes"]) == (queue, "1", 7)
+    assert {("in", "basic.ack"), ("out", "basic.ack"), ("in", "exchange.declare")} < frames.keys()
+    assert "hunter2" not in str(frames) and "private" not in str(frames)

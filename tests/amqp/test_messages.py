@@ -368,3 +368,18 @@ def test_headers_too_large_for_a_consumers_frames_stay_in_the_queue(connect):
     with pytest.raises(Refused, match=r"channel 311.*a frame holds 4088"):
         small.event()
     assert large.drain(queue) == ["wide"]
+
+
+def test_a_quorum_queue_counts_deliveries_up_to_its_limit(channel):
+    dead = channel.queue()
+    limits = {"x-queue-type": "quorum", "x-delivery-limit": 2}
+    dying = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": dead}
+    queue = channel.queue(arguments=limits | dying)
+    channel.publish(queue, "poison")
+    channel.consume(queue, no_ack=False)
+    for count in range(3):
+        message = channel.event()
+        assert (message.properties.headers or {}).get("x-delivery-count", 0) == count
+        channel.send(spec.Basic.Reject(message.tag, requeue=True))
+    channel.consume(dead)
+    assert channel.event().properties.headers["x-death"][0]["reason"] == "delivery_limit"

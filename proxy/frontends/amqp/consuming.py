@@ -13,7 +13,7 @@ from proxy.core.address import REPLY, Address
 from proxy.core.backend import Delivery
 from proxy.core.consumer import Consumer, ConsumerOptions, SharedCredit
 from proxy.core.errors import Conflict, Invalid, ProxyError
-from proxy.core.message import plain
+from proxy.core.message import Typed, plain
 from proxy.core.topology import QueueSpec
 from proxy.frontends.amqp.addresses import DIRECT_REPLY_TO
 from proxy.frontends.amqp.codes import closure
@@ -200,11 +200,14 @@ class Consuming:
         if self.stopped:  # by another consumer's share of the same round
             session.nack(consumer, given, refused=False)
             return
-        first = self._last_tag + 1
+        first, spec_of = self._last_tag + 1, session.tenant.catalog.spec
         pieces: Pieces = []
         try:
             for tag, delivery in enumerate(given, first):
                 message = delivery.message
+                if delivery.attempts and spec_of(subscription.queue).queue_type == "quorum":
+                    count = {"x-delivery-count": Typed("l", delivery.attempts)}
+                    message = message.changed(headers=message.headers | count)
                 exchange, key = message.destination
                 pieces.append(opening(tag, delivery.attempts > 0, exchange, key))
                 add_content(pieces, number, properties_of(message), message.body, frame_max)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from proxy.core.message import Headers
 from proxy.core.session import Session
+from proxy.frontends.amqp.addresses import ReplyAddresses, Targets
 from proxy.frontends.amqp.blocking import Blocking
 from proxy.frontends.amqp.channel import Channel
 from proxy.frontends.amqp.codes import REFUSALS, closure, name_of
@@ -18,7 +19,16 @@ if TYPE_CHECKING:
 
 
 class Conversation:
-    __slots__ = ("_channels", "blocking", "capabilities", "connection", "frame_max", "session")
+    __slots__ = (
+        "_channels",
+        "blocking",
+        "capabilities",
+        "connection",
+        "frame_max",
+        "reply_addresses",
+        "session",
+        "targets",
+    )
 
     def __init__(
         self, connection: Connection, session: Session, frame_max: int, capabilities: frozenset[str]
@@ -27,6 +37,8 @@ class Conversation:
         self.session = session
         self.frame_max = frame_max
         self.capabilities = capabilities
+        self.targets = Targets(session)
+        self.reply_addresses = ReplyAddresses(session)
         self.blocking = Blocking(self)
         self._channels: dict[int, Channel] = {}
 

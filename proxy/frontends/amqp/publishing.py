@@ -10,11 +10,11 @@ from proxy.core.errors import Conflict, Invalid, OverLimit
 from proxy.core.message import OWN_PREFIX, Headers, Message, as_text, next_id
 from proxy.core.rules import NO_TTL_GRACE_MS
 from proxy.core.target import Schedule, Target
-from proxy.core.topology import MAX_MILLISECONDS, PLAIN_QUEUE
-from proxy.frontends.amqp import addresses
+from proxy.core.topology import MAX_MILLISECONDS
+from proxy.frontends.amqp.addresses import DIRECT_REPLY_TO
 from proxy.frontends.amqp.encoding import ENCODER
 from proxy.frontends.amqp.outcomes import Outcomes
-from proxy.wire.amqp import AmqpError, Publish, decode_properties, spec
+from proxy.wire.amqp import Publish, decode_properties
 
 if TYPE_CHECKING:
     from proxy.frontends.amqp.channel import Channel
@@ -24,7 +24,6 @@ _NOT_CARRIED = ("BCC", "x-delay")
 _OWN = OWN_PREFIX.encode()
 _DURABLE = {"true": True, "false": False}
 _MOST_COPIES = 100
-_REMEMBERED = 1024
 
 
 class _Wishes(NamedTuple):
@@ -39,14 +38,14 @@ class Publishing:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._session = channel.session
-        self._targets: dict[Publish, Target] = {}
-        self._reply_addresses: dict[str, Address] = {}
+        self._targets = channel.conversation.targets
+        self._reply_addresses = channel.conversation.reply_addresses
         self.outcomes = Outcomes(channel)
         self.outbox = channel.session.outbox(self.outcomes)
 
     def publish(self, method: Publish, properties: bytes, body: bytes) -> None:
         tenant, outcomes = self._session.tenant, self.outcomes
-        target = self._targets.get(method) or self._resolve(method)
+        target = self._targets[method]
         headers, reply_name = decode_properties(properties)
         limits = tenant.limits
         if len(properties) > limits.header_bytes or len(headers) > limits.header_count:
@@ -55,11 +54,11 @@ class Publishing:
             )
         durable = _DURABLE.get(headers.get("persistent", ""), tenant.settings.persistent)
         message = Message(next_id(), target.address, headers, body, False, durable)
-        if reply_name != addresses.DIRECT_REPLY_TO:
+        if reply_name == DIRECT_REPLY_TO:
+            message.reply_to = self._direct_replies()
+        else:
+            message.reply_to = self._reply_addresses[reply_name] if reply_name else None
             message.encoded = (ENCODER, properties)
-        if reply_name:
-            known = self._reply_addresses.get(reply_name)
-            message.reply_to = known or self._resolve_reply(reply_name)
         to = self._channel.transaction or self.outbox
         copies, needed = 0, 1
         if _WISHES.isdisjoint(headers) and _OWN not in properties:
@@ -73,28 +72,9 @@ class Publishing:
         if method.mandatory or copies:
             outcomes.follow(method, properties, copies, needed)
 
-    def _resolve(self, method: Publish) -> Target:
-        if method.immediate:
-            raise AmqpError("immediate must be false", spec.NOT_IMPLEMENTED)
-        address, declare = Address(method.exchange, method.routing_key), None
-        if address.exchange == QUEUE:
-            address = addresses.read(address.key, self._session.tenant.catalog.queues)
-            declare = PLAIN_QUEUE if address.exchange == QUEUE else None
-        if len(self._targets) >= _REMEMBERED:
-            self._targets.clear()
-        target = self._targets[method] = self._session.access.target(address, declare)
-        return target
-
-    def _resolve_reply(self, name: str) -> Address:
-        if name == addresses.DIRECT_REPLY_TO:
-            if (direct := self._channel.consuming.direct_replies) is None:
-                raise Conflict(f"this channel does not consume from {name}")
-            return direct
-        address = addresses.read(name, self._session.tenant.catalog.queues)
-        self._session.access.check("use", address)
-        if len(self._reply_addresses) >= _REMEMBERED:
-            self._reply_addresses.clear()
-        self._reply_addresses[name] = address
+    def _direct_replies(self) -> Address:
+        if (address := self._channel.consuming.direct_replies) is None:
+            raise Conflict(f"this channel does not consume from {DIRECT_REPLY_TO}")
         return address
 
     # Properties and headers that ask for something
@@ -135,8 +115,7 @@ class Publishing:
         """Where `CC` and `BCC` lead, with no queue reached twice: the targets that are known to
         lead somewhere, and those of which only a broker that routes can tell."""
         tenant = self._session.tenant
-        routes = [method._replace(routing_key=key) for key in keys]
-        targets = [self._targets.get(each) or self._resolve(each) for each in routes]
+        targets = [self._targets[method._replace(routing_key=key)] for key in keys]
         by_address = {each.address: each for each in targets if each.address != first.address}
         if method.exchange == QUEUE:
             return list(by_address.values()), []
