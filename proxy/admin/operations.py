@@ -35,6 +35,8 @@ class ProjectStatus(Model):
     id: str
     backend: str = Field(description="Where its sends go now.")
     phase: Phase
+    source: str | None = Field(description="Of a switch under way, as is `target`.")
+    target: str | None
     ready: bool
     backends: dict[str, str | None] = Field(description="Each in use, with its problem or null.")
     connections: int
@@ -100,10 +102,13 @@ def _project(tenant: Tenant, reports: list[Json]) -> ProjectStatus:
         totals.update(usage["totals"])
         rates.update(usage["rates"])
         backends |= {name: text or backends.get(name) for name, text in usage["backends"].items()}
+    switch = tenant.switch.state
     return ProjectStatus(
         id=tenant.name,
         backend=tenant.backend_name,
-        phase=tenant.switch.state.phase,
+        phase=switch.phase,
+        source=switch.source,
+        target=switch.source and switch.backend,
         ready=all(usage["ready"] for usage in usages),
         backends=backends,
         connections=sum(usage["connections"] for usage in usages),
