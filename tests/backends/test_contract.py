@@ -181,6 +181,14 @@ class TestFeeds:
         reader.close()
         assert driver.consume("jobs").rest() == []
 
+    def test_a_widened_feed_is_still_one_reader(self, driver, jobs):
+        driver.send(numbered(jobs, range(50)))
+        reader = driver.consume("jobs", 1)
+        reader.take(1)
+        reader.set_window(50)
+        reader.take(49)
+        assert driver.call("find_queue", "jobs").consumers in (1, None)
+
     def test_a_narrowed_feed_keeps_delivering(self, driver, jobs):
         reader = driver.consume("jobs", 100)
         reader.set_window(2)

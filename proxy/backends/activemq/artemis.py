@@ -288,7 +288,12 @@ class Artemis(Flavour):
         queue = await self._management.queue_with("name", name)
         if queue.get("routingType") != "ANYCAST":
             return None
-        return QueueInfo(_waiting(queue), int(queue["consumerCount"]))
+        readers = int(queue["consumerCount"])
+        if readers > 1:  # A feed that has widened is several subscriptions on one connection.
+            with suppress(_Failed):
+                consumers = await self._management.call("listConsumersAsJSON", on=f"queue.{name}")
+                readers = len({each["connectionID"] for each in json.loads(consumers)})
+        return QueueInfo(_waiting(queue), readers)
 
     async def delete(self, name: str, temporary: bool) -> None:
         if temporary and (alias := f"queue://{name}") in self._diverted:
