@@ -42,6 +42,8 @@ def describe(violations, examples=5):
 
 def lost(history):
     """A message that a consumer only held when it died does not count as arrived."""
+    if history.stalls:  # the run ended before the queues were read out
+        return
     done = {
         each.id
         for each in history.deliveries

@@ -21,7 +21,6 @@ from tests.faults.history import (
 )
 from tests.support.stomp import Client, Refused
 
-LARGEST_BURST = 16
 _POLL_SECONDS = 0.1
 _connections = itertools.count(1)
 _numbers = itertools.count(1)
@@ -126,14 +125,17 @@ class Producer(Application):
     def __init__(self, run, tenant, name, destination, pause):
         super().__init__(run, tenant, name)
         self._destination, self._pause = destination, pause
+        self.owed = 0
+        """So many more messages are sent in a hurry."""
 
     def _work(self):
         while True:
-            for _ in range(self._random.randint(1, LARGEST_BURST)):
+            hurried = min(self.owed, 500)
+            for _ in range(hurried or self._random.randint(1, 16)):
                 last = self._send(self._destination)
             while self._unanswered:
                 self._read()
-            self.served = last.at
+            self.served, self.owed = last.at, self.owed - hurried
             time.sleep(self._random.uniform(0, 2 * self._pause))
 
 

@@ -11,10 +11,10 @@ from tests.faults.traffic import Traffic
 _SWITCH = f"/api/projects/{SHOP}/switch"
 
 
-def run(folder, backends, steps, seed, env=None, grace=30, report=lambda step: None):
+def run(folder, backends, steps, seed, grace=30, report=lambda step: None):
     """Returns the history, which is also left in `folder` beside the proxy's log."""
     history = History()
-    with Stage(folder, backends, env) as stage:
+    with Stage(folder, backends) as stage:
         stage.open()
         try:
             _Scenario(stage, history, seed).play(steps, grace, report)
@@ -45,6 +45,7 @@ class _Scenario:
         history.resources_before = self._least_resources(seconds=2)
         with Traffic(port, history, self._seed) as self._traffic:
             self._traffic.start()
+            self._traffic.pile_up()
             for step in steps:
                 report(step)
                 self._take(step)

@@ -34,7 +34,7 @@ def short_schedule(seed, home, away):
     dice.shuffle(rest)
 
     def step(kind, backend=home, switch_to=None):
-        return Step(kind, backend, dice.uniform(0, 0.2), dice.uniform(0.3, 1), switch_to)
+        return Step(kind, backend, dice.uniform(0, 0.1), dice.uniform(0.3, 1), switch_to)
 
     broker = away if home == "embedded" else home
     return [
@@ -62,6 +62,6 @@ def long_schedule(seed, home, away, count):
             here = away if here == home else home
         seconds = SILENCE_SECONDS * 1.6 if dice.random() < 0.2 else dice.uniform(0.1, 1.5)
         steps.append(
-            Step(kind, backend, dice.uniform(0, 0.4), seconds, here if switching else None)
+            Step(kind, backend, dice.random() ** 2 / 2, seconds, here if switching else None)
         )
     return steps

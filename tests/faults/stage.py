@@ -5,6 +5,7 @@ import subprocess
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import psutil
@@ -21,6 +22,7 @@ SEND_SECONDS = 300
 SILENCE_SECONDS = 8
 """After this, a proxy and its broker give each other up."""
 
+_ENV = {"PYTHONPATH": str(Path(__file__).with_name("installed"))}
 _QUICK_START = {"java_options": ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]}
 _BROKER_OPTIONS = {
     "activemq": _QUICK_START,
@@ -51,11 +53,11 @@ def await_all(what, missing):
 class Stage(ExitStack):
     """Both tenants start on the first backend. A name that is no broker's is a URL scheme."""
 
-    def __init__(self, folder, backends, env=None):
+    def __init__(self, folder, backends):
         super().__init__()
         self.home = backends[0]
         self.brokers, self.relays = {}, {}
-        self._folder, self._backends, self._env = folder, backends, env
+        self._folder, self._backends = folder, backends
 
     def open(self):
         self._data = self._folder / "data"
@@ -69,7 +71,7 @@ class Stage(ExitStack):
             "tenants": {SHOP: tenant(self.home), BYSTANDER: tenant(self.home)},
             "limits": {"send_seconds": SEND_SECONDS, "login_seconds": SEND_SECONDS},
         }
-        self.proxy = Proxy(config, self._folder, ["stomp", "admin"], self._env)
+        self.proxy = Proxy(config, self._folder, ["stomp", "admin"], _ENV)
         self.callback(self.proxy.kill)
         self.proxy.start()
         token = {"Authorization": f"Bearer {self.proxy.admin_token}"}

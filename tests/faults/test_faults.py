@@ -1,7 +1,5 @@
 """The promises hold under faults, and the test notices when they do not."""
 
-from pathlib import Path
-
 import pytest
 
 from tests.faults import scenario
@@ -9,7 +7,6 @@ from tests.faults.checker import check, describe
 from tests.faults.schedule import Step, short_schedule
 
 SEED = 1
-BROKEN_BACKENDS = {"PYTHONPATH": str(Path(__file__).with_name("broken"))}
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -24,14 +21,14 @@ def test_the_promises_hold(backend, tmp_path):
 
 
 def test_one_dropped_message_is_noticed(tmp_path):
-    history = scenario.run(tmp_path, ["dropping"], [], SEED, BROKEN_BACKENDS, grace=3)
+    history = scenario.run(tmp_path, ["dropping"], [], SEED, grace=3)
     dropped = (tmp_path / "dropped").read_text()
     assert check(history) == [("lost", dropped)]
 
 
 def test_an_early_confirmation_is_noticed(tmp_path):
     steps = [Step("kill-proxy", "hasty", delay=0, seconds=0)]
-    history = scenario.run(tmp_path, ["hasty"], steps, SEED, BROKEN_BACKENDS, grace=3)
+    history = scenario.run(tmp_path, ["hasty"], steps, SEED, grace=3)
     lost = [history.sends[detail] for kind, detail in check(history) if kind == "lost"]
     assert lost
     assert all(send.at < history.faults[0].ended for send in lost)

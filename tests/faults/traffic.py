@@ -3,7 +3,7 @@
 import math
 import time
 
-from tests.faults.checker import lost
+from tests.faults.checker import MOVER_WINDOW, lost
 from tests.faults.clients import Caller, Consumer, Producer
 from tests.faults.history import BACKLOG, CALLS, CONFIRMED, JOBS, LIVE_NEWS, NEWS, ORDERS
 from tests.faults.stage import BYSTANDER, SHOP, await_all
@@ -12,11 +12,12 @@ from tests.faults.stage import BYSTANDER, SHOP, await_all
 class Traffic:
     def __init__(self, port, history, seed):
         self.port, self.history, self.seed = port, history, seed
+        self._clerk = Producer(self, SHOP, "clerk", BACKLOG, 0.1)
         self._senders = [
             Producer(self, SHOP, "till-1", ORDERS, 0.06),
             Producer(self, SHOP, "till-2", ORDERS, 0.06),
             Producer(self, SHOP, "planner", JOBS, 0.06),
-            Producer(self, SHOP, "clerk", BACKLOG, 0.1),
+            self._clerk,
             Producer(self, SHOP, "editor", NEWS, 0.2),
             Caller(self, SHOP, "caller-1"),
             Caller(self, SHOP, "caller-2"),
@@ -56,6 +57,11 @@ class Traffic:
         for each in self._senders:
             each.start()
         self.flow()
+
+    def pile_up(self):
+        """Give a switch more to carry than its mover takes at once."""
+        self._clerk.owed = MOVER_WINDOW + 1000
+        await_all("piling up a backlog", lambda: [self._clerk] if self._clerk.owed else [])
 
     def flow(self):
         """Wait until every client has been served a message that was sent after this call."""
