@@ -155,6 +155,11 @@ class Housekeeper:
             excess = await queue.depth() - spec.max_length
             queue.discard(queue.dispatcher.take_first(max(excess, 0)), "maxlen")
 
+    async def is_read(self, name: str) -> bool:
+        """Whether the queue has a consumer in any proxy, or on the broker itself."""
+        reports = await self._tenant.store.ask(self._subject, [name])
+        return any(report["busy"] for report in reports) or await self._has_native_readers(name)
+
     async def _has_native_readers(self, name: str) -> bool:
         link = self._tenant.placement.reading
         if not link.backend.has_native_clients:
@@ -171,11 +176,9 @@ class Housekeeper:
         def unused() -> bool:
             return tenant.catalog.spec(name) is spec and not self._has_consumers(name)
 
-        if name not in tenant.catalog.temporary:
-            reports = await tenant.store.ask(self._subject, [name])
-            if any(report["busy"] for report in reports) or await self._has_native_readers(name):
-                self._used[name] = now_ms()
-                return
+        if name not in tenant.catalog.temporary and await self.is_read(name):
+            self._used[name] = now_ms()
+            return
         await tenant.catalog.delete_queue(name, unused)
 
     async def _delete_orphans(self) -> None:

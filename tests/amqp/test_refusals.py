@@ -61,7 +61,6 @@ OF_A_CHANNEL = {
     "bad alternate": (406, lambda c, _: c.exchange(arguments={"alternate-exchange": 1})),
     "bad x-match": (406, lambda c, g: c.bind(g.queue, "amq.match", "", {"x-match": "most"})),
     "bad x-priority": (406, lambda c, g: c.consume(g.queue, arguments={"x-priority": "high"})),
-    "queue in use": (406, lambda c, g: Queue.Delete(0, in_use(c, g.queue), if_unused=True)),
     "exchange in use": (406, lambda c, g: Exchange.Delete(0, bound(c, g), if_unused=True)),
     "unknown ack": (406, lambda c, _: Basic.Ack(7)),
     "unknown multiple ack": (406, lambda c, _: Basic.Ack(7, multiple=True)),

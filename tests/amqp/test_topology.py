@@ -1,5 +1,7 @@
 """Queues, exchanges and bindings."""
 
+from urllib.parse import urlsplit
+
 import pytest
 from pika import spec
 
@@ -127,3 +129,23 @@ def test_requests_need_not_wait_nor_repeat_the_queues_name(channel):
     channel.send(spec.Basic.Consume(0, "", "mine", no_ack=True, nowait=True))
     channel.publish(queue, "by the queue's name", exchange)
     assert channel.event().method.consumer_tag == "mine"
+
+
+def test_if_unused_spares_a_queue_until_its_consumer_has_left(channel):
+    queue = channel.queue()
+    tag = channel.consume(queue)
+    with pytest.raises(Refused, match="channel 406"):
+        channel.client.channel().call(spec.Queue.Delete(0, queue, if_unused=True))
+    channel.cancel(tag)
+    channel.call(spec.Queue.Delete(0, queue, if_unused=True))
+    assert queue_is_gone(channel.client, queue)
+
+
+@pytest.mark.parametrize("backend", ["rabbitmq"])
+def test_if_unused_spares_a_queue_that_a_native_program_reads(proxy, dial, backend_url):
+    channel = dial(proxy.ports["amqp"]).connect().channel()
+    native = dial(urlsplit(backend_url("rabbitmq")).port).connect().channel()
+    queue = channel.queue()
+    native.consume(proxy.prefix("rabbitmq") + queue)
+    with pytest.raises(Refused, match="channel 406"):
+        channel.call(spec.Queue.Delete(0, queue, if_unused=True))

@@ -36,11 +36,6 @@ async def depth_of(channel: Channel, queue: str, fetch: bool = True) -> int:
     return tenant.queues[queue].dispatcher.waiting if queue in tenant.queues else 0
 
 
-def _consumers_of(channel: Channel, queue: str) -> int:
-    queues = channel.session.tenant.queues
-    return len(queues[queue].dispatcher.consumers) if queue in queues else 0
-
-
 async def _declare_queue(channel: Channel, method: Any) -> Any:
     access, name = channel.session.access, method.queue
     if name == DIRECT_REPLY_TO:
@@ -63,7 +58,8 @@ async def _declare_queue(channel: Channel, method: Any) -> Any:
         await access.declare_queue(name, wanted, strict=True)
     channel.last_queue = name
     depth = 0 if method.nowait else await depth_of(channel, name, fetch=method.passive)
-    return spec.Queue.DeclareOk(name, depth, _consumers_of(channel, name))
+    in_use = channel.session.tenant.queues.get(name)
+    return spec.Queue.DeclareOk(name, depth, len(in_use.dispatcher.consumers) if in_use else 0)
 
 
 async def _purge_queue(channel: Channel, method: Any) -> Any:
@@ -78,7 +74,7 @@ async def _delete_queue(channel: Channel, method: Any) -> Any:
     except NotFound:
         return spec.Queue.DeleteOk(0)
     depth = await depth_of(channel, name)
-    if method.if_unused and _consumers_of(channel, name):
+    if method.if_unused and await session.tenant.housekeeper.is_read(name):
         raise Conflict(f"queue {name} is in use")
     # A broker's count may be late or missing, and this must never delete a message.
     if method.if_empty and (depth or await session.tenant.inspector.peek(name, 1)):
