@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from tests.brokers import Unavailable
 
 from .comparisons import BACKENDS, PROTOCOLS, choose
+from .http import HTTP_ROWS
 from .measure import compare, measure
 from .messages import Failure
 from .rows import ROWS, STANDARD
@@ -36,7 +37,7 @@ def several(*names, choices, default_text):
     choices=BACKENDS,
     default_text="all for stomp, embedded for the others",
 )
-@several("-r", "--row", "rows", choices=ROWS, default_text="queue to churn")
+@several("-r", "--row", "rows", choices=ROWS | HTTP_ROWS, default_text="queue to churn, and HTTP's")
 @click.option("--seconds", type=click.FloatRange(0.05), default=1.5, help="Length of a round.")
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Counted rounds of each row.")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write the results here.")
@@ -48,7 +49,7 @@ def main(protocols, backends, rows, seconds, rounds, json_file):
     """
     comparisons = choose(protocols, backends)
     try:
-        tables, faults = run(comparisons, rows or STANDARD, seconds, rounds)
+        tables, faults = run(comparisons, rows or STANDARD | HTTP_ROWS, seconds, rounds)
     except (Failure, Unavailable) as reason:
         raise click.ClickException(str(reason)) from None
     for table in tables:
@@ -73,6 +74,8 @@ def run(comparisons, rows, seconds, rounds):
                 for each, table in zip(comparisons, tables, strict=True)
                 if row in each.rows
             ]
+            if not concerned:
+                continue
             runners = {t: servers.runner(t) for each, _ in concerned for t in each.targets}
             click.echo(f"{row}: {len(runners)} targets", err=True)
             medians, faults = measure(row, runners, seconds, rounds)

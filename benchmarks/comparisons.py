@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from .http import HTTP_ROWS
 from .rows import ROWS, SMALL_MESSAGE_ROWS, STANDARD
 
-PROTOCOLS = ("stomp", "amqp", "websocket", "stomp-tls")
+PROTOCOLS = ("stomp", "amqp", "websocket", "http", "stomp-tls")
 BACKENDS = ("embedded", "rabbitmq", "activemq", "artemis", "kafka", "zeromq")
 
 
@@ -18,6 +19,8 @@ class Target:
 
     @property
     def name(self):
+        if self.protocol == "http":
+            return f"mqproxy+{self.broker} (http)"
         return f"mqproxy+{self.broker}" if self.proxied else self.broker
 
 
@@ -62,6 +65,16 @@ WITH_GOALS = (
         (Target("websocket", "rabbitmq"),),
         _goals(2, 2),
     ),
+    # The peer runs its `durable` row beside each of these.
+    *(
+        Comparison(
+            Target("http", backend, proxied=True),
+            (Target("stomp", backend, proxied=True),),
+            {"http-batch": 0.5},
+            tuple(HTTP_ROWS),
+        )
+        for backend in BACKENDS
+    ),
 )
 
 
@@ -72,7 +85,7 @@ def choose(protocols, backends):
     else:
         pairs = [
             (protocol, backend)
-            for protocol in protocols or ["stomp", "amqp", "websocket"]
+            for protocol in protocols or ["stomp", "amqp", "websocket", "http"]
             for backend in (BACKENDS if protocol == "stomp" else ["embedded"])
         ]
     chosen = []

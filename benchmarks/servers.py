@@ -22,6 +22,7 @@ from .clients.amqp import AmqpClient
 from .clients.base import PATIENCE_SECONDS
 from .clients.stomp import StompClient
 from .clients.websocket import WebSocketClient
+from .http import HTTP_ROWS, http_runner
 from .messages import RUN, Failure
 from .rows import ROWS
 
@@ -74,7 +75,7 @@ class Servers(ExitStack):
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="mqproxy-")))
         self._pool = Pool(self._folder / "pool", THIS_PROCESS)
         self.callback(self._pool.stop)
-        self._brokers, self._proxies = {}, {}
+        self._brokers, self._proxies, self._http = {}, {}, {}
         authority = trustme.CA()
         self._pem = self._folder / "server.pem"
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(self._pem)
@@ -85,6 +86,8 @@ class Servers(ExitStack):
         if target.protocol == "kafka":
             address = _kafka_address(self._broker("kafka"))
             return lambda row, seconds: native_kafka.round_trips(address, seconds)
+        if target.protocol == "http":
+            return self._http_runner(target.broker)
         client = {
             "stomp": partial(StompClient, dialect="rabbitmq" if target.proxied else target.broker),
             "stomp-tls": partial(StompClient, tls=self._tls),
@@ -92,7 +95,15 @@ class Servers(ExitStack):
             "websocket": WebSocketClient,
         }[target.protocol]
         connect = partial(client, port=self._port(target))
-        return lambda row, seconds: ROWS[row](connect, seconds)
+        return lambda row, seconds: ROWS["durable" if row in HTTP_ROWS else row](connect, seconds)
+
+    def _http_runner(self, backend):
+        if backend not in self._http:
+            url = self._broker(backend).url if backend != "embedded" else "embedded:"
+            self._http[backend] = self.enter_context(
+                http_runner(url, self._folder / f"http-{backend}")
+            )
+        return self._http[backend]
 
     def _port(self, target):
         if target.proxied:

@@ -8,6 +8,7 @@ from benchmarks.clients.amqp import AmqpClient
 from benchmarks.clients.stomp import StompClient
 from benchmarks.clients.websocket import WebSocketClient
 from benchmarks.comparisons import choose
+from benchmarks.http import HTTP_ROWS, http_runner
 from benchmarks.measure import compare, measure
 from benchmarks.messages import Failure, InOrder, Shape, Stencil
 from benchmarks.rows import ROWS
@@ -62,3 +63,9 @@ def test_a_target_that_fails_gets_no_figure_and_no_ratio():
     medians, faults = measure("queue", {proxy: lose, peer: lambda *_: {"/s": 1}}, 1, 1)
     (line,) = compare(comparison, "queue", medians)
     assert (faults, line["figures"], line["ratio"]) == ({proxy: "lost"}, {"rabbitmq": 1}, None)
+
+
+def test_the_http_rows_run(tmp_path):
+    with http_runner("embedded:", tmp_path) as run:
+        for row in HTTP_ROWS:
+            assert run(row, 0.02)["/s"] > 0

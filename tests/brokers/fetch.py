@@ -60,6 +60,16 @@ def maven_jars(name, artifacts):
     return folder
 
 
+def npm_package(package, version):
+    """The folder of an npm package."""
+    if not shutil.which("npm"):
+        raise Unavailable("install Node.js with npm")
+    folder = CACHE / package.rpartition("/")[2]
+    options = ["--prefix", folder, "--ignore-scripts", "--no-audit", "--no-fund"]
+    _fetch(folder, ["npm", "install", *options, f"{package}@{version}"])
+    return folder / "node_modules" / package
+
+
 def _fetch(folder, command, recipe=""):
     """Fills `folder` by running `command`, unless the same download has finished before."""
     digest = hashlib.sha256(repr((command[1:], recipe)).encode()).hexdigest()

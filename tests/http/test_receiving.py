@@ -205,3 +205,25 @@ def test_what_has_expired_or_been_deleted_leaves_the_disk(start, make_project):
     assert proxy.terminate() == 0
     stored = b"".join(file.read_bytes() for file in (proxy.folder / "data").glob("control.db*"))
     assert [name for name in times if f"secret-{name}".encode() in stored] == ["staying"]
+
+
+def test_a_stream_that_uses_up_the_quota_can_still_be_replaced(embedded_proxy, make_project):
+    project = make_project(embedded_proxy, quotas={"connections": 1})
+    sender, receiver = project.sender(), project.receiver()
+    sender.send("waiting")
+    receiver.stream()
+    refused(sender.call("POST", "/send", json={"data": "x"}), 429, "over_limit")
+    assert receiver.stream("0").data(1) == ["waiting"]
+
+
+def test_a_pin_stops_working_while_its_broker_is_withdrawn(start, make_project):
+    proxy = start({"backends": {"main": {"url": "embedded:"}, "other": {"url": "embedded:"}}})
+    project = make_project(proxy, brokers=["main", "other"])
+    sender, receiver = project.sender(broker="other"), project.receiver(broker="other")
+    sender.send("kept meanwhile")
+    refused(project.admin.delete(project.path), 409, "not_empty")
+    succeeded(project.admin.patch(project.path, json={"brokers": ["main"]}))
+    refused(sender.call("POST", "/send", json={"data": "x"}), 403, "broker_not_allowed")
+    refused(receiver.call("GET", "/receive"), 403, "broker_not_allowed")
+    succeeded(project.admin.patch(project.path, json={"brokers": ["main", "other"]}))
+    assert receiver.stream().data(1) == ["kept meanwhile"]

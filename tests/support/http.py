@@ -99,7 +99,9 @@ class Member:
         if last_event_id is not None:
             headers["Last-Event-ID"] = last_event_id
         opening = self.http.stream("GET", f"{self.path}/receive", headers=headers)
-        return Stream(self.project.stack.enter_context(opening))
+        stream = Stream(self.project.stack.enter_context(opening))
+        self.project.stack.callback(stream.close)  # which also keeps it from being collected
+        return stream
 
 
 class Event(NamedTuple):
@@ -112,10 +114,13 @@ class Stream:
     def __init__(self, response):
         assert response.status_code == 200, response.read()
         assert response.headers["content-type"] == "text/event-stream"
-        self.close = response.close
+        self._response = response
         self._chunks = response.iter_bytes()
         self._buffer = b""
         self.last_id = self._block()["id"]
+
+    def close(self):
+        self._response.close()
 
     def _block(self):
         while b"\n\n" not in self._buffer:

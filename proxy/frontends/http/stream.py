@@ -106,11 +106,12 @@ class Stream:
     async def run(self, last_event_id: int | None) -> None:
         call, id = self._call, self.profile.id
         self._request.notifyFinish().addErrback(lambda _: self.stopProducing())
-        self._subscriptions.append(self._subscribe(self.profile))
         try:
             await call.projects.end_stream(self.profile)
             while (rival := call.project.streams.get(id)) is not None:
                 await rival.give_way()
+            self.profile = call.profile(id)
+            self._subscriptions.append(self._subscribe(self.profile))
             call.project.streams[id] = self
             self.review()
             if self._reason is not None:

@@ -57,7 +57,7 @@ class StompWebSocket(WebSocketServerProtocol):
     def dataReceived(self, data: bytes) -> None:
         # Autobahn copies the rest of its buffer for every frame in it.
         for start in range(0, len(data), _SLICE_BYTES):
-            super().dataReceived(data[start : start + _SLICE_BYTES])
+            self._dataReceived(data[start : start + _SLICE_BYTES])
         if self._connection is not None:
             payloads, self._payloads = self._payloads, []
             self._connection.received(b"".join(payloads))
@@ -83,7 +83,7 @@ class StompWebSocket(WebSocketServerProtocol):
     unregisterProducer = _ignore
 
     def _closeConnection(self, abort: bool = False) -> None:
-        if abort:
+        if abort and not self.wasClean:  # a browser takes a reset for a fault
             socket_transport(self.transport).abortConnection()
         else:
             self._outlet.close()
@@ -95,8 +95,9 @@ class StompWebSocket(WebSocketServerProtocol):
 
     def write(self, frames: list[bytes]) -> None:
         if self.state == self.STATE_OPEN:
+            send: Any = self.sendMessage
             for frame in frames:
-                self.sendMessage(frame, not (frame.isascii() or _is_utf8(frame)))
+                send(frame, not (frame.isascii() or _is_utf8(frame)))
 
     def when_sent(self, callback: Callable[[], object]) -> None:
         if self.state == self.STATE_OPEN:  # or else the frames before it were never written
@@ -122,18 +123,15 @@ def _is_utf8(frame: bytes) -> bool:
     return True
 
 
-class _Factory(WebSocketServerFactory):
-    protocol = StompWebSocket
-    noisy = False
-
-    def __init__(self, entrance: Entrance) -> None:
-        super().__init__(server="mqproxy")
-        self.entrance = entrance
-        self.setProtocolOptions(
-            webStatus=False, failByDrop=False, closeHandshakeTimeout=_CLOSE_SECONDS
-        )
-
-
 def websocket_resource(entrance: Entrance) -> Any:
     """Renders an upgrade request. Its origin is for the caller to check."""
-    return WebSocketResource(_Factory(entrance))
+    factory: Any = WebSocketServerFactory(server="mqproxy")
+    factory.protocol, factory.entrance, factory.noisy = StompWebSocket, entrance, False
+    factory.setProtocolOptions(
+        webStatus=False,
+        failByDrop=False,
+        closeHandshakeTimeout=_CLOSE_SECONDS,
+        # Text and binary are both read as bytes, and the check costs more than all the rest.
+        utf8validateIncoming=False,
+    )
+    return WebSocketResource(factory)
