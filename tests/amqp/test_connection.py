@@ -32,7 +32,6 @@ def guarded(tmp_path_factory, authority):
     authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(folder / "s.pem")
     users = {"guest": {"password": "guest"}, "clerk": CLERK, "robot": {}}
     config = {
-        "limits": {"login_seconds": 2},
         "backends": {"main": {"url": "embedded:"}},
         "tenants": {
             "main": tenant(users=users),
@@ -102,8 +101,9 @@ def test_every_name_that_a_request_holds_is_authorised(guarded, dial, name):
         channel.sync()
 
 
-def test_a_client_that_does_not_log_in_is_sent_away(guarded, dial):
-    silent, slow = dial(guarded.ports["amqp"]), dial(guarded.ports["amqp"])
+def test_a_client_that_does_not_log_in_is_sent_away(start_proxy, dial):
+    port = start_proxy({"limits": {"login_seconds": 2}}, listeners=["amqp"]).ports["amqp"]
+    silent, slow = dial(port), dial(port)
     slow.greet()
     with pytest.raises(Refused, match="no login within 2 s"):
         slow.control.reply()
