@@ -1,0 +1,1 @@
+"""How mqproxy bears many connections, deep backlogs, floods and switches."""
