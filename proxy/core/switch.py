@@ -292,10 +292,10 @@ class Switch:
         await self._change(state, phase="flip")
         try:
             await within(LONGEST_HOLD_SECONDS, self._empty_while_held(), "the flip")
+            await self._change(state, phase="linger")
         except ProxyError:
             await self._ask("release")
             raise
-        await self._change(state, phase="linger")
 
     async def _keep_pace(self, target: Link) -> None:
         """Producers get half the movers' speed for as long as those are behind."""

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from proxy.core.tenant import Tenant
 
 LONGEST_HOLD_SECONDS = 5
-"""Sends go on by themselves after this, should the leader die in mid-flip."""
+"""Sends go on by themselves after this, should the leader die before the source is drained."""
 _PACE_SECONDS = 3
 
 
@@ -158,8 +158,12 @@ class Follower:
         if self._route is not None:
             drains = [mover.drain() for mover in self._movers.values()]
             await gather([*drains, self._tenant.topics.catch_up(self._route[0])])
-        if flipping and not (self._hold is not None and self._hold.active()):
-            raise Unavailable("sends were held for too long")
+        if flipping:
+            if self._hold is None or not self._hold.active():
+                raise Unavailable("sends were held for too long")
+            # The flip may now be recorded at any time, and would let sends overtake one that went
+            # to the source meanwhile.
+            self._hold.delay(self._tenant.limits.send_seconds)
 
     async def _do_finish(self, force: bool) -> None:
         if self._route is None:

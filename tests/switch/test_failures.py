@@ -62,6 +62,19 @@ def test_a_crash_in_mid_move_repeats_one_window_at_most(start_on, source, target
     assert_whole(proxy, BACKLOG, MOVER_WINDOW)
 
 
+def test_order_holds_when_the_flip_is_slow_to_be_recorded(start_on):
+    proxy = start_on("embedded", "zeromq")
+    proxy.env |= {"PYTHONPATH": str(Path(__file__).with_name("slow_store"))}
+    operator, client = Operator(proxy.restart()), proxy.stomp()
+    client.send("/queue/q", "first")
+    operator.do(backend="zeromq")
+    wait_until(lambda: operator.status()["phase"] in ("flip", "linger"))
+    # So many that a mover could not have carried them by the time that the last is sent.
+    client.send_all("/queue/q", BACKLOG)
+    operator.flipped("zeromq")
+    assert_whole(proxy, ["first", *BACKLOG], 0)
+
+
 def test_it_goes_on_when_the_target_comes_back(start_on, private_broker):
     hub = private_broker("zeromq", arguments=["--timeout", "1"])
     proxy = start_on("rabbitmq", "hub", urls={"hub": hub.url})
