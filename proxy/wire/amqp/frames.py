@@ -61,9 +61,15 @@ def publish_frame(channel: int, exchange: str, routing_key: str, mandatory: bool
 def deliver_frame(
     channel: int, consumer_tag: str, tag: int, redelivered: bool, exchange: str, routing_key: str
 ) -> bytes:
-    consumer, route = _write_names(consumer_tag), _write_names(exchange, routing_key)
+    before, after = _around_tag(channel, consumer_tag, exchange, routing_key)
+    return before + _TAG_AND_BIT.pack(tag, redelivered) + after
+
+
+@lru_cache(4096)
+def _around_tag(channel: int, consumer_tag: str, exchange: str, key: str) -> tuple[bytes, bytes]:
+    consumer, route = _write_names(consumer_tag), _write_names(exchange, key)
     head = _METHOD_FRAME.pack(spec.FRAME_METHOD, channel, len(consumer) + len(route) + 13, _DELIVER)
-    return b"".join((head, consumer, _TAG_AND_BIT.pack(tag, redelivered), route, _END))
+    return head + consumer, route + _END
 
 
 def ack_frame(channel: int, tag: int, multiple: bool) -> bytes:

@@ -55,13 +55,13 @@ def decode_properties(data: bytes, lenient: bool = False) -> tuple[Headers, str 
     at = 2
     try:
         for name, width in _present(data[:2]):
-            if width:
-                number = int.from_bytes(data[at : at + width])
+            if name == "persistent":
+                if data[at] in _MODE_NAMES:
+                    headers[name] = _MODE_NAMES[data[at]]
+                at += 1
+            elif width:
+                headers[name] = str(int.from_bytes(data[at : at + width]))
                 at += width
-                if name != "persistent":
-                    headers[name] = str(number)
-                elif number in _MODE_NAMES:
-                    headers[name] = _MODE_NAMES[number]
             elif name is _TABLE:
                 try:
                     table, at = decode_table(data, at)
