@@ -9,7 +9,7 @@ from tests.support.stomp import PATIENCE, unique
 expect.set_options(timeout=PATIENCE * 1000)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def admin(tmp_path_factory):
     config = {"backends": {"main": {"url": "embedded:"}}, "tenants": {"main": tenant()}}
     with Proxy(config, tmp_path_factory.mktemp("console"), ["stomp", "admin"]) as proxy:

@@ -87,6 +87,7 @@ def test_a_lost_target_and_a_lost_proxy(start_between, private_broker, open_cons
 
     hub.kill()
     console.poll_for(console.node("Backends", "new"), "Away")
+    console.says("Its backend is away")
     console.poll_until(console.button("Abort…").is_visible)
     console.press("Abort…", "Abort")
     console.says("Back on old. Stranded on new: orders (300).")

@@ -4,7 +4,7 @@ const TOKEN_KEY = "mqproxy.token";
 const READ_TIMEOUT_MS = 60_000;
 const PAUSE_MS = 2000;
 // A question that was slow to answer is asked less often, so that watching never burdens a proxy.
-const PAUSE_PER_BUSY_MS = 4;
+const PAUSE_PER_BUSY_MS = 10;
 const LONGEST_PAUSE_MS = 20_000;
 
 export const token = {

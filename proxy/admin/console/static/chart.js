@@ -4,7 +4,7 @@ import { h, setText, svg } from "./dom.js";
 import { compact, duration } from "./format.js";
 
 const MINUTE = 60_000;
-const SPANS = [MINUTE, 2 * MINUTE, 5 * MINUTE, 10 * MINUTE];
+const LONGEST_SPAN = 10 * MINUTE;
 const LONGEST_GAP = MINUTE;
 const SIZE = 100;
 
@@ -12,7 +12,7 @@ const SIZE = 100;
 export function record(samples, values) {
   const time = Date.now();
   samples.push({ time, values });
-  while (samples[0].time < time - SPANS.at(-1)) samples.shift();
+  while (samples[0].time < time - LONGEST_SPAN) samples.shift();
 }
 
 function roundUp(value) {
@@ -36,7 +36,7 @@ function stretches(samples, line) {
 
 export function lineChart(title, names, format) {
   let samples = [];
-  let span = SPANS[0];
+  let span = MINUTE;
   let pointer = null;
 
   const readings = names.map(() => h("b"));
@@ -85,7 +85,7 @@ export function lineChart(title, names, format) {
   function show(fresh) {
     samples = fresh;
     const seen = samples.length && samples.at(-1).time - samples[0].time;
-    span = SPANS.find((each) => each >= seen) ?? SPANS.at(-1);
+    span = Math.max(seen, MINUTE);
     const most = roundUp(Math.max(10, ...samples.flatMap((sample) => sample.values)));
     const trace = (run, i) =>
       run.map((s) => `${x(s)} ${SIZE * (1 - s.values[i] / most)}`).join("L");

@@ -26,7 +26,7 @@ function tenantHealth(tenant) {
 }
 
 function backendHealth(name, tenants) {
-  const users = tenants.filter((tenant) => name in tenant.backends);
+  const users = tenants.filter((tenant) => Object.hasOwn(tenant.backends, name));
   const problem = users.map((tenant) => tenant.backends[name]).find(Boolean);
   if (problem) return ["bad", "Away", problem];
   return users.length
@@ -80,7 +80,9 @@ function worthShowing(tenants, chosen) {
 /** Each backend goes level with its tenants, so that few wires cross. */
 function untangled(brokers, tenants) {
   const level = ({ name }) => {
-    const rows = tenants.flatMap((tenant, row) => (name in tenant.backends ? [row] : []));
+    const rows = tenants.flatMap((tenant, row) =>
+      Object.hasOwn(tenant.backends, name) ? [row] : [],
+    );
     return rows.length ? rows.reduce((a, b) => a + b) / rows.length : tenants.length;
   };
   return brokers.toSorted((a, b) => level(a) - level(b));

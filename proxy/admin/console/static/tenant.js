@@ -5,7 +5,7 @@ import { lineChart, record } from "./chart.js";
 import { connectionsPanel } from "./connections.js";
 import { h, setAttribute, setText } from "./dom.js";
 import { count, rate, sum } from "./format.js";
-import { facts } from "./forms.js";
+import { facts, notice } from "./forms.js";
 import { queuesPanel } from "./queues.js";
 import { switchPanel } from "./switch.js";
 
@@ -27,7 +27,9 @@ export function tenantView(id, history, changed) {
   const depths = lineChart("Messages in queues", ["Waiting", "Unacked"], count);
 
   function showQueues(queues) {
-    const unknown = queues.length && queues.every((queue) => queue.depth === null);
+    const unknown = queues.length
+      ? queues.every((queue) => queue.depth === null)
+      : !latest.tenant.ready;
     record(history.depths, [unknown ? null : sum(queues, "depth"), sum(queues, "unacknowledged")]);
     depths.show(history.depths);
     panels.queues.show(queues);
@@ -53,6 +55,7 @@ export function tenantView(id, history, changed) {
   );
   const totals = each(TOTALS, () => h("span"));
   const place = h("span.quiet");
+  const outage = notice("bad");
   const stage = h("div");
   const counters = facts(Object.entries(TOTALS).map(([name, title]) => [title, totals[name]]));
   counters.title = "Since each proxy started";
@@ -69,6 +72,11 @@ export function tenantView(id, history, changed) {
       panels[tab].start?.();
       for (const name in links) setAttribute(links[name], "aria-current", name === tab && "page");
     }
+    outage.say(
+      tenant.ready
+        ? ""
+        : "Its backend is away. Depths are unknown, and queues may be missing from the list.",
+    );
     setText(place, `on ${tenant.backend}`);
     setText(badges.connections, count(tenant.connections));
     setText(badges.switch, tenant.source ? tenant.phase : "");
@@ -87,6 +95,7 @@ export function tenantView(id, history, changed) {
     "section.tenant",
     { "aria-label": `Tenant ${id}` },
     h("header", h("h2", id), place, counters),
+    outage.element,
     h("div.charts", rates.element, depths.element),
     h("div.card", h("nav.tabs", { "aria-label": "Views" }, Object.values(links)), stage),
   );
