@@ -48,7 +48,7 @@ def backlog(stage):
 def deaf_queue_subscriber(stage):
     queue, count = Destination(), stage.sized(UNREAD)
     with stage.proxy() as proxy:
-        deaf = proxy.stomp()
+        deaf = proxy.stomp(listener="main")
         deaf.subscribe(path(queue), ack="client")
         samples = fill_in_steps(proxy, queue, count)
         deaf.close()
@@ -59,7 +59,7 @@ def deaf_queue_subscriber(stage):
 def deaf_topic_subscriber(stage):
     topic, count = Destination("topic"), stage.sized(UNREAD)
     with stage.proxy() as proxy:
-        deaf = proxy.stomp()
+        deaf = proxy.stomp(listener="main")
         deaf.subscribe(path(topic))
         samples = fill_in_steps(proxy, topic, count, Shape())
         # What it did get has no gap, and ends with the reason or with the connection.

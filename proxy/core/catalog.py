@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from proxy.core.address import QUEUE, RESERVED_PREFIX, is_temporary
@@ -43,6 +43,8 @@ log = logging.getLogger(__name__)
 
 _TEMPORARY_EXPIRES_MS = 30 * 60 * 1000
 _AT_ONCE = 32
+_shared_spec = lru_cache(256)(QueueSpec)
+"""Most queues are alike, and a spec takes 760 bytes."""
 
 
 class KnownQueue(NamedTuple):
@@ -83,7 +85,7 @@ class Catalog:
         if kind == "queue" and value is None:
             self._forget_queue(name)
         elif kind == "queue":
-            spec = value["spec"] and QueueSpec.model_validate(value["spec"])
+            spec = value["spec"] and _shared_spec(**value["spec"])
             is_new = name not in self.queues
             self.queues[name] = KnownQueue(spec, value["owner"])
             for watcher in list(self.watchers) if is_new else ():

@@ -33,6 +33,7 @@ class Dispatcher:
         "_line",
         "_parked",
         "_ready",
+        "_turn",
         "consumers",
         "message_size",
         "one_at_a_time",
@@ -48,13 +49,14 @@ class Dispatcher:
         self.message_size = _UNKNOWN_SIZE  # so the first window is small, whatever comes
         self._counters = counters
         self._dealt = dealt
-        self._ready: deque[Delivery] = deque()
+        self._ready: list[Delivery] = []  # no deque, which takes 760 bytes even when empty
         # Messages that only busy consumers, or none, may have; by those consumers. Each message is
         # thus tried against a selector once, not in every round.
         self._parked: dict[tuple[Consumer, ...], deque[Delivery]] = {}
         self._groups: dict[int, Consumer] = {}
         self._active: list[Consumer] | None = []  # None while it needs working out
-        self._line: deque[Consumer] = deque()  # active consumers with room, next in turn first
+        self._line: list[Consumer] = []  # a ring of the active consumers with room
+        self._turn = 0  # the place of the next one in it
         self._choosy = False
 
     @property
@@ -81,7 +83,8 @@ class Dispatcher:
     def has_room(self, consumer: Consumer) -> None:
         if not consumer.in_line and self._active and consumer.last_served >= 0:
             consumer.in_line = True
-            self._line.append(consumer)
+            self._line.insert(self._turn, consumer)
+            self._turn += 1
         if self.waiting:
             soon(self.deal)
 
@@ -105,8 +108,9 @@ class Dispatcher:
             self._unpark()
         if not ready or ready[-1].rank < first:
             ready.extend(deliveries)
-        elif len(deliveries) > 64:
-            self._ready = deque(sorted([*ready, *deliveries], key=by_rank))
+        elif len(deliveries) > len(ready) // 128:
+            ready.extend(deliveries)
+            ready.sort(key=by_rank)
         else:
             for delivery in deliveries:
                 bisect.insort(ready, delivery, key=by_rank)
@@ -117,7 +121,9 @@ class Dispatcher:
 
     def take_first(self, count: int) -> list[Delivery]:
         self._unpark()
-        return self._took([self._ready.popleft() for _ in range(min(count, self.waiting))])
+        first = self._ready[:count]
+        del self._ready[:count]
+        return self._took(first)
 
     def take_unwanted(self) -> list[Delivery]:
         """What no consumer's selector matches."""
@@ -143,12 +149,16 @@ class Dispatcher:
         if self._parked:
             self._deal_parked(served, expired, now)
         ready, line, choosy = self._ready, self._line, self._choosy
-        while ready and line:
-            consumer = line[0]
+        taken, count, turn, places = 0, len(ready), self._turn, len(line)
+        while taken < count and places:
+            turn %= places
+            consumer = line[turn]
             if consumer.room <= 0:
-                line.popleft().in_line = False
+                line.pop(turn).in_line = False
+                places -= 1
                 continue
-            delivery = ready.popleft()
+            delivery = ready[taken]
+            taken += 1
             message = delivery.message
             if message.expires and message.expires <= now:
                 expired.append(delivery)
@@ -161,7 +171,9 @@ class Dispatcher:
                     served.append(consumer)
                 consumer.hand.append(delivery)
                 consumer.room -= 1
-                line.rotate(-1)
+                turn += 1
+        del ready[:taken]
+        self._turn = turn
         hands = [(consumer, consumer.hand) for consumer in served]
         for consumer, hand in hands:
             consumer.hand = []
@@ -225,7 +237,7 @@ class Dispatcher:
             consumer.in_line, consumer.last_served = False, -1  # -1: stands by
         for consumer in active:
             consumer.in_line, consumer.last_served = True, 0
-        self._active, self._line = active, deque(active)
+        self._active, self._line, self._turn = active, active.copy(), 0
         self._groups = {
             group: owner
             for group, owner in self._groups.items()
@@ -239,10 +251,8 @@ class Dispatcher:
 
     def _unpark(self) -> None:
         if self._parked:
-            ordered = self.peek()
+            self._ready = self.peek()
             self._parked.clear()
-            self._ready.clear()
-            self._ready.extend(ordered)
 
     def _took(self, deliveries: list[Delivery]) -> list[Delivery]:
         self.waiting -= len(deliveries)

@@ -40,6 +40,22 @@ class Receiver(Protocol):
 class Supply:
     """Closes once it has no receiver and all that it delivered is settled or given back."""
 
+    __slots__ = (
+        "_changed",
+        "_closing",
+        "_earlier",
+        "_error",
+        "_exact_attempts",
+        "_feed",
+        "_running",
+        "_spare",
+        "link",
+        "queue",
+        "receiver",
+        "unsettled",
+        "window",
+    )
+
     def __init__(self, link: Link, queue: str, exact_attempts: bool) -> None:
         self.link = link
         self.queue = queue
@@ -54,6 +70,7 @@ class Supply:
         self._changed = Signal()
         self._earlier = link.supplies.get(queue)
         link.supplies[queue] = self
+        self._running = True
         soon(lambda: spawn(self._run()))
 
     @classmethod
@@ -109,7 +126,7 @@ class Supply:
     async def close(self) -> None:
         """Give everything back to the broker, whoever holds it."""
         self._closing = True
-        self._changed.fire()
+        self._wake()
         await self.closed()
 
     async def closed(self) -> None:
@@ -138,6 +155,12 @@ class Supply:
             self._spare.clear()
             if self.receiver is not None:
                 self.receiver.voided()
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._running:
+            self._running = True
+            spawn(self._run())
         self._changed.fire()
 
     def _pass_on(self, deliveries: list[Delivery]) -> None:
@@ -161,25 +184,29 @@ class Supply:
                 self.set_window(min(lent, self.window))
             else:
                 self._closing = True
-                self._changed.fire()
+                self._wake()
 
     async def _run(self) -> None:
+        """Open the feed, or close it. No coroutine waits in between: each would take 2 KB."""
         try:
             if self._earlier is not None:
                 await self._earlier.closed()
-            while not self._closing:
+                self._earlier = None
+            while self._feed is None and not self._closing:
                 await self._open()
-                while self._feed is not None and not self._closing:
-                    await self._changed.wait()
+            if not self._closing:
+                self._running = False
+                return
             if (feed := self._feed) is not None:
                 self._remember_attempts()
                 self.void()
                 await feed.close()
         finally:
-            self._closing, self._earlier = True, self
-            if self.link.supplies.get(self.queue) is self:
-                del self.link.supplies[self.queue]
-            self._changed.fire()
+            if self._running:
+                self._closing, self._earlier = True, self
+                if self.link.supplies.get(self.queue) is self:
+                    del self.link.supplies[self.queue]
+                self._changed.fire()
         if self._error is not None and self.receiver is not None:
             self.receiver.failed(self._error)
 

@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from twisted.internet.interfaces import IDelayedCall
+
 from proxy.core.clock import cancel, later, soon, spawn
 from proxy.core.entrance import Entrance
 from proxy.core.errors import Invalid, ProxyError, Unavailable
@@ -86,7 +88,9 @@ class ClientConnection(ABC):
         self._heartbeat: Heartbeat | None = None
         self._busy = self._is_lost = self._said_goodbye = False
         self._reading = self._session_reads = True
-        self._login_timer = later(entrance.limits.login_seconds, self._login_overdue)
+        self._login_timer: IDelayedCall | None = later(
+            entrance.limits.login_seconds, self._login_overdue
+        )
 
     # The protocol's part
 
@@ -170,6 +174,10 @@ class ClientConnection(ABC):
     def _login_overdue(self) -> None:
         self.dismiss(Invalid(f"no login within {self._entrance.limits.login_seconds:g} s"))
 
+    def _stop_login_timer(self) -> None:
+        cancel(self._login_timer)
+        self._login_timer = None
+
     def _start_beating(self, ours: float, its: float, beat: bytes) -> None:
         """Seconds between our beats, and between the client's. 0 for none."""
         if ours or its:
@@ -222,7 +230,7 @@ class ClientConnection(ABC):
 
     def _end(self) -> None:
         self.closing = self._said_goodbye = True
-        cancel(self._login_timer)
+        self._stop_login_timer()
         if self._heartbeat is not None:
             self._heartbeat.stop()
         self._stop_delivering()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from itertools import repeat
@@ -37,7 +36,7 @@ class Queue:
     def __init__(self, account: Account, journal: Journal, memory: Memory) -> None:
         self.account = account
         self.temporary = is_temporary(account.name)
-        self.line: deque[Run | Gap] = deque()
+        self.line: list[Run | Gap] = []
         self.feeds: list[QueueFeed] = []
         self.end = 0  # the next message's position
         self.depth = 0
@@ -71,14 +70,14 @@ class Queue:
     def withdraw(self, runs: Collection[Run]) -> None:
         """Take back held runs that could not be stored."""
         if self.line:
-            self.line = deque(part for part in self.line if part not in runs)
+            self.line = [part for part in self.line if part not in runs]
             self.depth -= sum(run.remaining for run in runs)
             self._add_weight(-sum(run.weight for run in runs))
             soon(self._deal)
 
     def evict(self, runs: Collection[Run]) -> None:
         """Forget those of the runs that the file can give back just as they are."""
-        line: deque[Run | Gap] = deque()
+        line: list[Run | Gap] = []
         for part in self.line:
             if isinstance(part, Run) and part in runs and self._is_on_disk(part):
                 self._add_weight(-part.weight)
@@ -117,7 +116,7 @@ class Queue:
             run.waiting = sorted([*indexes, *run.waiting])
             if run.size:
                 self.journal.update(self.account, run)
-        self.line = deque(sorted(self.line, key=_start))
+        self.line.sort(key=_start)
         for part in self.line:
             if isinstance(part, Run) and not part.weight:
                 part.weigh()
@@ -165,8 +164,8 @@ class Queue:
 
     def _take(self, feed: QueueFeed, count: int) -> list[Delivery]:
         taken: list[Delivery] = []
-        line = self.line
-        while line and len(taken) < count and isinstance(run := line[0], Run):
+        line, emptied = self.line, 0
+        while emptied < len(line) and len(taken) < count and isinstance(run := line[emptied], Run):
             indexes = run.waiting[: count - len(taken)]
             if (run.durable and not self._offer(run.start + indexes[-1], feed)) or run.held:
                 break
@@ -176,8 +175,9 @@ class Queue:
             taken += dealt
             run.waiting = run.waiting[len(indexes) :]
             if not run.waiting:
-                line.popleft()
+                emptied += 1
                 self._add_weight(-run.weight)
+        del line[:emptied]
         self.depth -= len(taken)
         return taken
 
@@ -211,8 +211,7 @@ class Queue:
         gap.remaining -= sum(run.remaining for run in runs)
         if not gap.remaining:
             del self.line[place]
-        for run in reversed(runs):
-            self.line.insert(place, run)
+        self.line[place:place] = runs
         self._add_weight(sum(run.weight for run in runs))
         self._deal()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -56,7 +56,7 @@ class Channel:
         self.on_end: Callable[[ProxyError], None] = _ignore
         """Called when the broker closes the channel or the connection goes."""
         # By the name of the answer, as those to consume and cancel may be overtaken.
-        self._waiting: defaultdict[str, deque[Deferred[Any] | None]] = defaultdict(deque)
+        self._waiting: dict[str, list[Deferred[Any] | None]] = {}
         self._closed: Deferred[None] | None = None
 
     def call(self, method: Any) -> Deferred[Any]:
@@ -70,7 +70,7 @@ class Channel:
         """Send a request whose answer only matters if it is a refusal."""
         if self.error is None:
             self.connection.send(self.number, method)
-            self._waiting[method.NAME + "Ok"].append(reply)
+            self._waiting.setdefault(method.NAME + "Ok", []).append(reply)
 
     def round_trip(self) -> Deferred[Any]:
         """Fires once the broker's end of the channel has dealt with all that reached it before."""
@@ -95,8 +95,12 @@ class Channel:
                 self.end(_refusal(method))
         elif isinstance(method, spec.Channel.CloseOk):
             self.end(Unavailable("the channel is closed"))
-        elif (waiting := self._waiting[method.NAME]) and (reply := waiting.popleft()):
-            reply.callback(method)
+        elif waiting := self._waiting.get(method.NAME):
+            reply = waiting.pop(0)
+            if not waiting:
+                del self._waiting[method.NAME]
+            if reply:
+                reply.callback(method)
 
     def end(self, error: ProxyError) -> None:
         self.connection.forget(self)

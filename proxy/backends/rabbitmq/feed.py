@@ -143,10 +143,11 @@ class QueueFeed(Inflow, Feed):
         self._ended(Unavailable("messages near their delivery limit were published anew"))
 
     def _take(self, count: int) -> list[Delivery]:
-        translate, next_arrival, out = self._translator.message, self._arrived.popleft, self._out
+        translate, arrivals, out = self._translator.message, self._arrived[:count], self._out
+        del self._arrived[:count]
         deliveries: list[Delivery] = []
-        for tag in range(self._handed_over + 1, self._handed_over + count + 1):
-            message, attempts = translate(*next_arrival())
+        for tag, arrival in enumerate(arrivals, self._handed_over + 1):
+            message, attempts = translate(*arrival)
             out[tag] = delivery = CountedDelivery(message, self, tag, attempts)
             delivery.returns = attempts
             deliveries.append(delivery)

@@ -1,7 +1,6 @@
 """What queue feeds and the topic reader share: a channel that consumes one queue."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from typing import Any
 
 from proxy.backends.rabbitmq.connection import Channel
@@ -16,7 +15,7 @@ class Inflow(ABC):
     def __init__(self, channel: Channel, queue: str) -> None:
         self._channel = channel
         self._queue = queue
-        self._arrived: deque[tuple[Deliver, bytes, bytes]] = deque()
+        self._arrived: list[tuple[Deliver, bytes, bytes]] = []
         self._last_tag = 0
         channel.on_event = self._on_event
 

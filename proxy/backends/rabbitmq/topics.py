@@ -82,8 +82,8 @@ class _TopicQueue(Inflow):
 
     def _hand_over(self) -> None:
         batches: dict[_Listener, list[Message]] = {}
-        while self._arrived:
-            deliver, properties, body = self._arrived.popleft()
+        arrived, self._arrived = self._arrived, []
+        for deliver, properties, body in arrived:
             message, _ = self._translator.message(deliver, properties, body)
             for listener in self._listeners.match(deliver.routing_key):
                 batches.setdefault(listener, []).append(message)

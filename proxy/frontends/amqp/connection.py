@@ -121,7 +121,7 @@ class Connection(ClientConnection):
         if self.closing:
             self._end()
             return
-        cancel(self._login_timer)
+        self._stop_login_timer()
         self._parser.channel_max, self._parser.frame_max = tuning.channel_max, tuning.frame_max
         self._parser.body_bytes = self._entrance.limits.frame_bytes
         self._conversation = Conversation(self, self._session, tuning.frame_max, capabilities)

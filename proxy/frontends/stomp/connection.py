@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import suppress
 
 from proxy import __version__
-from proxy.core.clock import cancel
 from proxy.core.entrance import Entrance
 from proxy.core.errors import Invalid, ProxyError
 from proxy.frontends.connection import ClientConnection, Line
@@ -91,7 +90,7 @@ class Connection(ClientConnection):
         if self.closing:
             self._end()
             return
-        cancel(self._login_timer)
+        self._stop_login_timer()
         if client_id := headers.get("client-id"):
             await session.claim_client_id(client_id)
         self._parser.version = version

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from itertools import groupby
@@ -62,7 +62,7 @@ class Conversation:
         self._ack_header = "id" if version == "1.2" else "message-id"
         self._acked: list[Unacknowledged] = []
         # Receipts wait, in frame order, for the sends up to their position.
-        self._receipts: deque[tuple[int, str]] | None = None
+        self._receipts: list[tuple[int, str]] = []
         self._transactions: dict[str, tuple[Transaction, list[str]]] = {}
 
     def handle(self, frames: Iterator[Frame]) -> Awaitable[None] | None:
@@ -164,18 +164,16 @@ class Conversation:
         receipt, self.receipt = self.receipt, None
         if receipt is None:
             return
-        if self._receipts is None:
-            self._receipts = deque()
         outbox = self._outbox
         self._receipts.append((outbox.sent, receipt))
         if outbox.confirmed == outbox.sent:
             self.confirmed(outbox.confirmed)
 
     def confirmed(self, position: int) -> None:
-        receipts, ids = self._receipts, []
-        while receipts and receipts[0][0] <= position:
-            ids.append(receipts.popleft()[1])
-        if ids:
+        receipts = self._receipts
+        if receipts and (due := bisect_right(receipts, position, key=itemgetter(0))):
+            ids = [receipt for _, receipt in receipts[:due]]
+            del receipts[:due]
             version = self.version
             self._connection.write(
                 [f"RECEIPT\nreceipt-id:{escape(each, version)}\n\n\0".encode() for each in ids]
@@ -188,7 +186,7 @@ class Conversation:
         if error is not None:
             self.confirmed(position - 1)
             # The first receipt that would have covered the send, and none after it.
-            receipts, self._receipts = self._receipts, None
+            receipts, self._receipts = self._receipts, []
             receipt = receipts[0][1] if receipts else self.receipt
             self._connection.fail(
                 error, {} if receipt is None else {"receipt-id": receipt}, at_once=True

@@ -48,13 +48,20 @@ class Subscription:
         consumers, self.consumers = self.consumers, []
         for consumer in consumers:
             if release and not self.is_auto and consumer.held:
-                for key in [
-                    key for key, each in owner.unacknowledged.items() if each[1] is consumer
-                ]:
+                for key in self._keys_held_by(consumer):
                     del owner.unacknowledged[key]
                 owner.session.release(consumer)
             else:
                 owner.session.stop(consumer)
+
+    def _keys_held_by(self, consumer: Consumer) -> set[str]:
+        """Searches the whole connection only for a message that it was given twice."""
+        unacknowledged = self.owner.unacknowledged
+        ids = {delivery.message.id for delivery in consumer.held}
+        keys = {key for key in ids if key in unacknowledged and unacknowledged[key][1] is consumer}
+        if len(keys) == len(consumer.held):
+            return keys
+        return {key for key, each in unacknowledged.items() if each[1] is consumer}
 
 
 class Outflow:
