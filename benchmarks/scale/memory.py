@@ -18,7 +18,7 @@ UNREAD = 500_000
 FLOODERS = 4
 _STEPS = 20
 _SEND_SECONDS = 2
-_FROZEN_SECONDS = 20
+_FROZEN_SECONDS = 30
 
 
 def flatness(what, samples):
