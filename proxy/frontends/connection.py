@@ -14,7 +14,9 @@ from proxy.core.entrance import Entrance
 from proxy.core.errors import Invalid, ProxyError, Unavailable
 from proxy.core.session import Session
 from proxy.core.settings import MIB
+from proxy.frontends.fairness import Fairness
 from proxy.net.heartbeat import Heartbeat
+from proxy.net.outlet import READ_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ _UNREAD_BYTES = 1024 * MIB
 """Of output. It is far beyond any prefetch, so only a client that never reads answers meets it."""
 _WAITING_BYTES = 64 * 1024
 """Of input, read ahead while a frame is being worked on."""
+_fairness = Fairness()
 
 
 class Line(Protocol):
@@ -41,6 +44,8 @@ class Line(Protocol):
 
     def when_sent(self, callback: Callable[[], object]) -> None:
         """Call back once the socket has taken all that is written; never, if it fails."""
+
+    def set_read_size(self, size: int) -> None: ...
 
     def set_reading(self, reading: bool) -> None: ...
 
@@ -67,6 +72,7 @@ class ClientConnection(ABC):
         "_intake",
         "_is_lost",
         "_login_timer",
+        "_read_size",
         "_reading",
         "_said_goodbye",
         "_session",
@@ -88,6 +94,7 @@ class ClientConnection(ABC):
         self._heartbeat: Heartbeat | None = None
         self._busy = self._is_lost = self._said_goodbye = False
         self._reading = self._session_reads = True
+        self._read_size = READ_BYTES
         self._login_timer: IDelayedCall | None = later(
             entrance.limits.login_seconds, self._login_overdue
         )
@@ -117,6 +124,12 @@ class ClientConnection(ABC):
         if not self.closing:
             self._intake.feed(data)
             self._work()
+            if self._session is not None:
+                tenant = self._session.tenant.name
+                size = _fairness.next_read(tenant, len(data), self._intake.buffered)
+                if size != self._read_size:
+                    self._read_size = size
+                    self.line.set_read_size(size)
 
     def lost(self) -> None:
         """Frames that arrived before the end are still acted on."""

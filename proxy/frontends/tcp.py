@@ -49,6 +49,9 @@ class TcpLine(Protocol):
     def backlog(self) -> int:
         return self._outlet.backlog
 
+    def set_read_size(self, size: int) -> None:
+        socket_transport(self.transport).bufferSize = size
+
     def set_reading(self, reading: bool) -> None:
         tcp = socket_transport(self.transport)
         (tcp.resumeProducing if reading else tcp.pauseProducing)()

@@ -1,0 +1,31 @@
+"""Reads are cut short only where another tenant would gain by it."""
+
+import pytest
+
+from proxy.frontends import fairness
+from proxy.net.outlet import READ_BYTES
+
+FLOOD = 50_000_000
+
+
+@pytest.mark.parametrize(
+    ("traffic", "unfinished", "expected"),
+    [
+        ({"loud": FLOOD}, 0, READ_BYTES),
+        ({"loud": 100}, 0, READ_BYTES),
+        ({"loud": FLOOD, "also loud": FLOOD}, 0, READ_BYTES),
+        ({"loud": FLOOD, "only beating": 1}, 0, READ_BYTES),
+        ({"loud": FLOOD, "quiet": 100}, 0, 4096),
+        ({"loud": FLOOD, "quiet": 100}, 50_000, 50_000),
+        ({"loud": FLOOD, "quiet": 100}, FLOOD, READ_BYTES),
+    ],
+)
+def test_the_next_read_follows_the_last_period(monkeypatch, traffic, unfinished, expected):
+    now, shares = 1, fairness.Fairness()
+    monkeypatch.setattr(fairness.time, "monotonic", lambda: now)
+    for tenant, size in traffic.items():
+        shares.next_read(tenant, size, 0)
+    now += 1
+    assert shares.next_read("loud", 100, unfinished) == expected
+    now += 1
+    assert shares.next_read("loud", 100, unfinished) == READ_BYTES
