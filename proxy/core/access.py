@@ -17,7 +17,7 @@ from proxy.core.address import (
     temporary_name,
 )
 from proxy.core.errors import Forbidden, Invalid, Locked, NotFound, OverLimit
-from proxy.core.permissions import allows
+from proxy.core.permissions import allows, allows_every_key
 from proxy.core.replies import SIGNED_PREFIX
 from proxy.core.settings import UserSettings
 from proxy.core.target import Target
@@ -94,7 +94,7 @@ class Access:
         if declare is not None:
             if not address.key:
                 raise Invalid("the queue's name is empty")
-            self._check_arguments(address.key, declare)
+            self._check_arguments(declare)
             declare = (
                 declare.model_copy(update={"exclusive": False}) if declare.exclusive else declare
             )
@@ -102,10 +102,18 @@ class Access:
             self.check("read", Address(binding.exchange, binding.key))
         return Target(address, declare, binding)
 
-    def _check_arguments(self, queue: str, spec: QueueSpec) -> None:
-        if (exchange := spec.dead_letter_exchange) is not None:
-            key = spec.dead_letter_routing_key
-            self.check("write", Address(exchange, queue if key is None else key))
+    def _check_arguments(self, spec: QueueSpec) -> None:
+        if spec.dead_letter_exchange is not None:
+            self._check_onward(spec.dead_letter_exchange, spec.dead_letter_routing_key)
+
+    def _check_onward(self, exchange: str, key: str | None) -> None:
+        """Clear a route that passes messages on. Without a key, each keeps its sender's."""
+        read, write = self._user.read, self._user.write
+        restricted = read is not None or write is not None
+        if key is None and restricted and not allows_every_key(write or [], exchange):
+            where = f"the exchange {exchange!r} with any key, as this route could"
+            raise Forbidden(f"user {self._username!r} may not write to {where}")
+        self.check("write", Address(exchange, key or ""))
 
     # Queues
 
@@ -113,7 +121,7 @@ class Access:
         """A new queue that only this connection reads, and that ends with it."""
         self._check_owned()
         name = temporary_name()
-        self._check_arguments(name, spec)
+        self._check_arguments(spec)
         self._owned[name] = None
         await self._tenant.catalog.declare_temporary(name, spec)
         return name
@@ -125,7 +133,7 @@ class Access:
         if name.startswith(RESERVED_PREFIX) and name not in self._granted:
             await self.require_queue(name)
             return
-        self._check_arguments(name, spec)
+        self._check_arguments(spec)
         if spec.exclusive and name not in self._owned:
             if name in tenant.catalog.queues:
                 raise Locked(f"queue {name} is there already, and is not exclusive")
@@ -151,11 +159,21 @@ class Access:
         await self.require_queue(name, "read")
         return await self._tenant.inspector.purge(name)
 
-    def grant_subscription(self, *identity: str) -> str:
-        """The name of a durable subscription's queue, which this connection may now declare."""
-        name = subscription_queue(*identity)
-        self._granted[name] = None
-        return name
+    def open_subscription(self, queue: str, source: Address) -> None:
+        """Let this connection declare and read the queue of a durable subscription."""
+        self.check("read", source)
+        self._check_collected(queue)
+        self._granted[queue] = None
+
+    async def delete_subscription(self, queue: str) -> None:
+        self._check_collected(queue)
+        self._granted.pop(queue, None)
+        await self._tenant.catalog.delete_queue(queue)
+
+    def _check_collected(self, queue: str) -> None:
+        """A subscription's name is no secret, so it is for those who may read what it collects."""
+        for binding in self._tenant.catalog.bindings_to(queue):
+            self.check("read", Address(binding.exchange, binding.key))
 
     def _check_owned(self) -> None:
         catalog, limit = self._tenant.catalog, self._tenant.limits.subscriptions
@@ -182,7 +200,7 @@ class Access:
         if name not in self._tenant.catalog.exchanges:
             _check_not_built_in(name)
         if spec.alternate_exchange is not None:
-            self.check("write", Address(spec.alternate_exchange, ""))
+            self._check_onward(spec.alternate_exchange, None)
         await self._tenant.catalog.declare_exchange(name, spec)
 
     async def require_exchange(self, name: str) -> None:
@@ -206,7 +224,9 @@ class Access:
             raise Forbidden("the default exchange takes no bindings")
         self.check("read", Address(binding.exchange, binding.key))
         if binding.to_exchange:
-            self.check("write", Address(binding.destination, binding.key))
+            source = self._tenant.catalog.exchanges.get(binding.exchange)
+            by_key = source is not None and source.type in ("direct", "topic")
+            self._check_onward(binding.destination, binding.key if by_key else None)
         else:
             self.check_queue("read", binding.destination)
 

@@ -31,3 +31,9 @@ def allows(patterns: list[str], address: Address) -> bool:
         compile_pattern(pattern).search(name if pattern.startswith("re:") else str(address))
         for pattern in patterns
     )
+
+
+def allows_every_key(patterns: list[str], exchange: str) -> bool:
+    if exchange == QUEUE:  # Its keys are queues, and an expression may leave some of them out.
+        patterns = [pattern for pattern in patterns if not pattern.startswith("re:")]
+    return allows(patterns, Address(exchange, "\0"))  # No name has it, so only a last `*` matches.

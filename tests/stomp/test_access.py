@@ -5,6 +5,7 @@ import ssl
 import pytest
 import trustme
 
+from proxy.core.access import subscription_queue
 from proxy.core.passwords import hash_password
 from tests.support.proxy import Proxy, tenant
 from tests.support.steps import drain, name_of, new_queue, new_topic, refusal, rest
@@ -151,6 +152,25 @@ def test_permissions_cover_every_part_of_a_composite_or_wildcard(guarded, reques
     clerk = guarded.stomp("main", listener="other", login="clerk")
     assert "may not" in refusal(clerk, request_, destination)
     assert drain(guarded.stomp(), "/queue/out.3") == []
+
+
+def test_a_durable_subscriptions_name_does_not_open_it_to_another_user(guarded):
+    durable = {"activemq.subscriptionName": "mine"}
+    owner = guarded.stomp(login="legacy", client_id="owner")
+    owner.subscribe("/topic/secret", durable)
+    owner.disconnect()
+    guarded.stomp().send("/topic/secret", "not for the clerk")
+    for destination in ("/topic/news.a", "/topic/news.a,/topic/news.b"):
+        clerk = guarded.stomp("main", listener="other", login="clerk", client_id="owner")
+        assert "may not read /topic/secret" in refusal(clerk, "subscribe", destination, durable)
+
+
+@pytest.mark.parametrize("more", [{}, {"x-queue-name": "in.mine"}])
+def test_unsubscribing_gives_no_right_to_a_subscriptions_queue(guarded, more):
+    clerk = guarded.stomp(login="clerk")
+    clerk.unsubscribe("d", more, destination="/topic/secret", durable=True)
+    queue = subscription_queue("id", "/topic/secret", "d")
+    assert "may not" in refusal(clerk, "subscribe", f"/queue/{queue}")
 
 
 def test_a_worker_that_may_write_nowhere_can_still_answer(guarded):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from proxy.core.access import subscription_queue
 from proxy.core.address import QUEUE, REPLY, RESERVED_PREFIX, TOPIC, Address, queue_address
 from proxy.core.clock import spawn
 from proxy.core.consumer import Consumer, ConsumerOptions
@@ -86,17 +87,17 @@ async def unsubscribe(owner: Conversation, headers: Mapping[str, str]) -> None:
         ended = [each for each in owner.subscriptions.values() if each.destination == wanted]
     destination = ended[0].destination if ended else headers.get("destination", "")
     durable = _durable_queue(owner, headers, destination, id_ or destination)
-    if durable is not None and "x-queue-name" in headers:
-        durable = headers["x-queue-name"]
     if not ended and durable is None:
         raise Invalid(f"there is no subscription {(id_ or destination)[:300]!r}")
     for subscription in ended:
         del owner.subscriptions[subscription.id]
         subscription.end(release=not owner.dialect.keeps_unacknowledged)
         owner.sending.forget_reply_address(subscription.destination)
-    if durable is not None:
-        await _unbind_all(owner, durable)
-        await owner.session.access.delete_queue(durable)
+    if durable is not None and (named := headers.get("x-queue-name")):
+        await _unbind_all(owner, named)
+        await owner.session.access.delete_queue(named)
+    elif durable is not None:
+        await owner.session.access.delete_subscription(durable)
 
 
 def _options(owner: Conversation, headers: Mapping[str, str], ack: str) -> ConsumerOptions:
@@ -225,6 +226,8 @@ async def _read_exchange(
         return
     access.check("read", Address(exchange, key))
     await access.require_exchange(exchange)
+    if durable and not named:
+        access.open_subscription(durable, Address(exchange, key))
     if queue := named or durable:
         await access.declare_queue(queue, spec)
     else:
@@ -240,18 +243,17 @@ def _durable_queue(
     owner: Conversation, headers: Mapping[str, str], destination: str, id_: str
 ) -> str | None:
     """The queue of the durable subscription that the headers speak of, if they do."""
-    access, client_id = owner.session.access, owner.session.client_id
+    client_id = owner.session.client_id
     if (name := first_of(headers, *_DURABLE_NAMES)) is not None:
         if client_id is None:
             raise Invalid(f"{name} needs a client-id in CONNECT")
-        return access.grant_subscription("client", client_id, headers[name])
+        return subscription_queue("client", client_id, headers[name])
     if destination.startswith(("/topic/", "/exchange/")) and flag(headers, "durable", "persistent"):
-        return access.grant_subscription("id", destination, id_)
+        return subscription_queue("id", destination, id_)
     return None
 
 
 async def _unbind_all(owner: Conversation, queue: str, keep: Binding | None = None) -> None:
-    """This also refuses a user who may not read what the subscription has collected."""
     for binding in owner.session.tenant.catalog.bindings_to(queue):
         if binding != keep:
             await owner.session.access.unbind(binding)
