@@ -10,9 +10,9 @@ from pydantic import BaseModel, ValidationError
 
 from proxy.config.explain import explain
 from proxy.config.model import TenantConfig, UserConfig
-from proxy.core.address import RESERVED_PREFIX
 from proxy.core.errors import Invalid
 from proxy.core.passwords import from_rabbitmq
+from proxy.core.settings import declarable
 from proxy.core.topology import (
     BUILT_IN_EXCHANGES,
     QUEUE_ARGUMENTS,
@@ -121,11 +121,11 @@ class Import:
     def _or_leave(self, what: str) -> Iterator[None]:
         try:
             yield
-        except Invalid as error:
-            self._note(what, str(error))
         except ValidationError as error:
             first = error.errors()[0]
             self._note(what, f"{first['loc'][0]}: {first['msg']}")
+        except (Invalid, ValueError) as error:
+            self._note(what, str(error))
 
     def _users(self) -> dict[str, UserConfig]:
         users, known = {}, {user.name: user for user in self._all.users}
@@ -147,9 +147,7 @@ class Import:
         queues = {}
         for queue in self._here(self._all.queues):
             with self._or_leave(f"queue {queue.name}"):
-                if queue.name.startswith(RESERVED_PREFIX):
-                    raise Invalid(f"names that start with {RESERVED_PREFIX} are the proxy's own")
-                queues[queue.name] = QueueSpec.from_arguments(
+                queues[declarable(queue.name)] = QueueSpec.from_arguments(
                     queue.arguments, durable=queue.durable, auto_delete=queue.auto_delete
                 )
                 for name in sorted(queue.arguments.keys() - QUEUE_ARGUMENTS.keys()):
@@ -163,7 +161,7 @@ class Import:
                 with self._or_leave(f"exchange {exchange.name}"):
                     settings = exchange.model_dump(include=set(ExchangeSpec.model_fields))
                     alternate = exchange.arguments.get("alternate-exchange")
-                    exchanges[exchange.name] = ExchangeSpec(
+                    exchanges[declarable(exchange.name)] = ExchangeSpec(
                         **settings, alternate_exchange=alternate
                     )
                     for name in sorted(exchange.arguments.keys() - {"alternate-exchange"}):

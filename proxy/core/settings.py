@@ -2,12 +2,39 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
-from proxy.core.topology import Binding, ExchangeSpec, Milliseconds, Model, Name, QueueSpec
+from proxy.core.address import MAX_NAME_BYTES, RESERVED_PREFIX
+from proxy.core.topology import (
+    BUILT_IN_EXCHANGES,
+    Binding,
+    ExchangeSpec,
+    Milliseconds,
+    Model,
+    QueueSpec,
+)
 
 DialectName = Literal["rabbitmq", "activemq", "artemis"]
 MIB = 1024 * 1024
+
+
+def declarable(name: str) -> str:
+    """Settings are declared with no client's check, and a project's own token can change them."""
+    if not 0 < len(name.encode()) <= MAX_NAME_BYTES or "\0" in name:
+        raise ValueError(f"a name takes 1 to {MAX_NAME_BYTES} bytes, none of them NUL")
+    if name.startswith(RESERVED_PREFIX):
+        raise ValueError(f"names that start with {RESERVED_PREFIX} are the proxy's own")
+    return name
+
+
+def _declarable_exchange(name: str) -> str:
+    if name.startswith("amq.") and name not in BUILT_IN_EXCHANGES:
+        raise ValueError("names that start with amq. are reserved")
+    return declarable(name)
+
+
+QueueName = Annotated[str, AfterValidator(declarable)]
+ExchangeName = Annotated[str, AfterValidator(_declarable_exchange)]
 
 
 class Limits(Model):
@@ -71,10 +98,10 @@ class TenantSettings(Model):
     """Whether a login that names none of the users is let in, with every permission."""
     persistent: bool = True
     """Whether a message is durable when its sender does not say."""
-    dead_letter_queue: Name | None = None
+    dead_letter_queue: QueueName | None = None
     """Catches what expires, overflows, is refused or cannot be routed, and has nowhere else."""
     redelivery: Redelivery = Redelivery()
     quotas: Quotas = Quotas()
-    queues: dict[Name, QueueSpec] = {}
-    exchanges: dict[Name, ExchangeSpec] = {}
+    queues: dict[QueueName, QueueSpec] = {}
+    exchanges: dict[ExchangeName, ExchangeSpec] = {}
     bindings: list[Binding] = []

@@ -57,6 +57,23 @@ def test_a_projects_token_cannot_reach_other_backends_or_spend_our_cpu(project):
     assert refusal("PUT", user, password={"env": "MQPROXY_ADMIN_TOKEN"}) == (400, "invalid")
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"exchanges": {"amq.native": {}}},
+        {"exchanges": {"": {}}},
+        {"queues": {"mqproxy.topics": {}}},
+        {"queues": {"": {}}},
+        {"queues": {"a\0b": {}}},
+        {"queues": {"é" * 200: {}}},
+        {"dead_letter_queue": "mqproxy.replies"},
+    ],
+    ids=lambda change: ascii(change)[:40],
+)
+def test_settings_cannot_declare_a_name_that_a_client_could_not(project, change):
+    assert project.own.refusal("PATCH", project.path, **change) == (400, "invalid")
+
+
 def test_a_change_touches_only_the_keys_given(admin, make_project):
     project = make_project(quotas={"connections": 5})
     view = project.own("PATCH", project.path, dialect="activemq", queues={"q": {"max_length": 1}})
