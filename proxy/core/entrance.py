@@ -13,6 +13,7 @@ from twisted.internet.threads import deferToThread
 
 from proxy.core.clock import sleep
 from proxy.core.errors import NotFound, Unauthorized
+from proxy.core.locks import Locks
 from proxy.core.passwords import verify
 from proxy.core.session import Client, Session
 from proxy.core.settings import DialectName, Limits, UserSettings
@@ -31,27 +32,37 @@ class LoginThrottle:
     """Checks passwords: slowly for those who keep failing, at once for one that passed before."""
 
     def __init__(self) -> None:
-        self._failures: dict[tuple[str, str], tuple[int, float]] = {}  # count, and next attempt
+        self._failures: dict[str, tuple[int, float]] = {}  # count, and next attempt
+        self._turns = Locks()
         self._key = secrets.token_bytes(32)
         self._passed: dict[str, bytes] = {}  # by hash, so that a slow hash is computed once
 
     async def check(
         self, peer: str, username: str, user: UserSettings | None, passwords: Sequence[str]
     ) -> bool:
-        who = (peer.rpartition(":")[0] or peer, username)
-        count, next_attempt = self._failures.get(who, (0, 0))
-        now = time.monotonic()
-        if now - next_attempt > _FORGET_SECONDS:
-            count = 0
-            self._failures.pop(who, None)
-        if count >= _FREE_FAILURES:
-            # Attempts made side by side take turns too; one too far down the line is not tried.
-            wait = max(next_attempt - now, 0) + min(0.25 * 2 ** min(count - _FREE_FAILURES, 8), 2)
-            if wait > _LONGEST_WAIT:
-                await sleep(_LONGEST_WAIT)
-                return False
-            self._failures[who] = (count, now + wait)
-            await sleep(wait)
+        # A digest, as the name can be as long as a frame's headers.
+        host = peer.rpartition(":")[0] or peer
+        who = hmac.digest(self._key, f"{host} {username}".encode(), "sha256").hex()
+        # In turn, or guesses made side by side would all be tried before the first had failed.
+        # A crowd that reconnects under one name then needs a single slow hash, too.
+        async with self._turns.hold(who):
+            count, next_attempt = self._failures.get(who, (0, 0))
+            now = time.monotonic()
+            if now - next_attempt > _FORGET_SECONDS:
+                count = 0
+                self._failures.pop(who, None)
+            if count < _FREE_FAILURES:
+                return await self._try(who, user, passwords)
+        # Each waits behind the others; one too far down the line is not tried.
+        wait = max(next_attempt - now, 0) + min(0.25 * 2 ** min(count - _FREE_FAILURES, 8), 2)
+        if wait > _LONGEST_WAIT:
+            await sleep(_LONGEST_WAIT)
+            return False
+        self._failures[who] = (count, now + wait)
+        await sleep(wait)
+        return await self._try(who, user, passwords)
+
+    async def _try(self, who: str, user: UserSettings | None, passwords: Sequence[str]) -> bool:
         for password in passwords:
             if user is not None and await self._matches(user, password):
                 self._failures.pop(who, None)

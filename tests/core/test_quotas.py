@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from proxy.core.passwords import hash_password
 from tests.support.proxy import wait_until
 from tests.support.stomp import Refused
 
@@ -87,3 +88,12 @@ def test_repeated_failed_logins_are_slowed(start_proxy):
             proxy.stomp(passcode="wrong")
     assert time.monotonic() - started >= 0.25 + 0.5 + 1
     proxy.stomp()
+
+
+def test_guesses_made_side_by_side_are_slowed_too(start_proxy):
+    proxy = start_proxy(users={"guest": {"password_hash": hash_password("right")}})
+    clients, started = [proxy.dial() for _ in range(12)], time.monotonic()
+    for client in clients:
+        client.write(client.encode("CONNECT", login="guest", passcode="wrong"))
+    assert all("login refused" in client.error().reason for client in clients)
+    assert time.monotonic() - started > 2
