@@ -118,7 +118,7 @@ async def list_projects(call: Call) -> list[ProjectView]:
     return [_view(call, id) for id in sorted(call.registry.tenants)]
 
 
-@routes.add("POST", "/api/projects", status=201, access=ADMIN)
+@routes.add("POST", "/api/projects", status=201, access=ADMIN, bulky=True)
 async def create_project(call: Call, body: NewProject) -> ProjectToken:
     """Create a tenant."""
     token = _new_token()
@@ -142,7 +142,7 @@ async def read_project(call: Call, id: str) -> ProjectView:
     return _view(call, id)
 
 
-@routes.add("PATCH", "/api/projects/{id}")
+@routes.add("PATCH", "/api/projects/{id}", bulky=True)
 async def change_project(call: Call, id: str, body: ProjectChange) -> ProjectView:
     """Change a tenant's settings."""
     if reserved := body.model_fields_set - _OWN_SETTINGS:

@@ -171,7 +171,7 @@ async def replay_queue(call: Call, id: str, queue: str, body: Replay) -> Handled
     return Handled(count=await tenant.inspector.replay(queue, body.count, body.to))
 
 
-@routes.add("POST", "/api/projects/{id}/messages", status=201)
+@routes.add("POST", "/api/projects/{id}/messages", status=201, bulky=True)
 async def send_message(call: Call, id: str, body: NewMessage) -> Sent:
     """Send a test message. Its headers are carried as they are, and ask for nothing."""
     tenant, access = _cleared(call, id)

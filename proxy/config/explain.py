@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+_LONGEST_KEY = 255
 _HINTS = {
     "missing": "this key is required",
     "string_type": "expected text in quotes",
@@ -17,17 +18,23 @@ _HINTS = {
 }
 
 
-def explain(error: ValidationError, model: type[BaseModel]) -> list[tuple[str, str]]:
+def explain(
+    error: ValidationError, model: type[BaseModel], most: int | None = None
+) -> list[tuple[str, str]]:
     """Each faulty key, as a dotted path, with what is wrong there."""
     faults = []
-    for fault in error.errors():
-        place = [part for part in fault["loc"] if part != "[key]"]
+    for fault in error.errors(include_url=False)[:most]:
+        place = [_cut(part) for part in fault["loc"] if part != "[key]"]
         if fault["type"] == "extra_forbidden":
             text = "unknown key; " + suggest(str(place[-1]), _keys_at(model, place[:-1]))
         else:
             text = _HINTS.get(fault["type"], fault["msg"].removeprefix("Value error, "))
         faults.append((key_path(*place), text))
     return faults
+
+
+def _cut(part: str | int) -> str | int:
+    return part if isinstance(part, int) else part[:_LONGEST_KEY]
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

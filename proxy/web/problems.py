@@ -56,3 +56,7 @@ class Problem(Exception):
     def of(cls, error: errors.ProxyError) -> "Problem":
         status, code = next(_REFUSALS[kind] for kind in type(error).__mro__ if kind in _REFUSALS)
         return cls(status, code, str(error))
+
+
+def too_large(limit: int) -> Problem:
+    return Problem(413, "too_large", f"the body is over the limit of {limit} bytes")

@@ -29,7 +29,7 @@ from werkzeug.exceptions import HTTPException
 from proxy.config.explain import explain
 from proxy.core.clock import deferred
 from proxy.core.errors import ProxyError
-from proxy.web.problems import MEDIA_TYPE, Problem
+from proxy.web.problems import MEDIA_TYPE, Problem, too_large
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,8 @@ Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 JSON = "application/json"
 _MOST_FAULTS = 20
+_MOST_READ_FAULTS = 10_000
+_SMALL_BODY_BYTES = 64 * 1024
 
 
 @dataclass
@@ -51,6 +53,8 @@ class Route:
     status: int
     media: str
     """Unless it is JSON, the handler returns bytes, or None after writing them itself."""
+    bulky: bool
+    """Whether its body may be as large as the site allows. Parsing one holds the reactor up."""
 
     @cached_property
     def hints(self) -> dict[str, Any]:
@@ -71,10 +75,18 @@ class Routes(Generic[Call]):
         self._access = access
 
     def add(
-        self, method: str, path: str, status: int = 200, access: str = "", media: str = JSON
+        self,
+        method: str,
+        path: str,
+        status: int = 200,
+        access: str = "",
+        media: str = JSON,
+        bulky: bool = False,
     ) -> Callable[[Handler], Handler]:
         def register(handler: Handler) -> Handler:
-            self.all.append(Route(method, path, handler, access or self._access, status, media))
+            self.all.append(
+                Route(method, path, handler, access or self._access, status, media, bulky)
+            )
             return handler
 
         return register
@@ -111,6 +123,8 @@ def _view(route: Route, admit: Admit[Any]) -> Callable[..., Deferred[Any]]:
 
 async def _serve(route: Route, admit: Admit[Any], request: Any, path: dict[str, str]) -> Any:
     content = request.content.getvalue()  # now, as it is closed when the client leaves
+    if len(content) > _SMALL_BODY_BYTES and not route.bulky:
+        raise too_large(_SMALL_BODY_BYTES)
     call = admit(request, route, path)
     if inspect.isawaitable(call):
         call = await call
@@ -139,7 +153,10 @@ def parse(model: type[M], data: bytes | Mapping[str, Any]) -> M:
             return model.model_validate_json(data)
         return model.model_validate(data)
     except ValidationError as error:
-        faults = [(key or "body", text) for key, text in explain(error, model)[:_MOST_FAULTS]]
+        if error.error_count() > _MOST_READ_FAULTS:
+            faults = [("body", f"{error.error_count()} of its fields are unknown or invalid")]
+        else:
+            faults = [(key or "body", text) for key, text in explain(error, model, _MOST_FAULTS)]
         raise Problem(400, "invalid", "; ".join(map(": ".join, faults)), faults) from None
 
 

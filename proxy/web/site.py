@@ -7,7 +7,7 @@ from twisted.web.resource import IResource
 from twisted.web.server import Request, Site
 
 from proxy.core.clock import later
-from proxy.web.problems import MEDIA_TYPE, Problem
+from proxy.web.problems import MEDIA_TYPE, too_large
 
 _IDLE_SECONDS = 60
 _DISCARD_SECONDS = 2
@@ -38,8 +38,7 @@ class _CappedRequest(Request):
         limit = self.channel.site.body_bytes
         if size > limit and not self._refused:
             self._refused = True
-            problem = Problem(413, "too_large", f"the body is over the limit of {limit} bytes")
-            body = problem.details.model_dump_json()
+            body = too_large(limit).details.model_dump_json()
             head = f"Content-Type: {MEDIA_TYPE}\r\nContent-Length: {len(body)}\r\nConnection: close"
             self.transport.write(f"HTTP/1.1 413 Content Too Large\r\n{head}\r\n\r\n{body}".encode())
             # Hanging up on a client that is still sending would reset it before it reads why.

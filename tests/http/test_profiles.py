@@ -240,3 +240,8 @@ def test_the_description_is_valid_and_every_route_answers_as_it_says(project):
         own.close()
         own.call("DELETE", headers=bearer(project.token))
     assert unseen == set()
+
+
+def test_a_stranger_cannot_have_a_large_body_parsed(project):
+    for path in ("/api/senders/connect", "/api/receivers/refresh"):
+        refused(project.http.post(path, json={"project": "x" * 70_000}), 413, "too_large")

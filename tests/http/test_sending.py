@@ -141,3 +141,12 @@ def test_while_the_backend_is_away_calls_say_so_and_the_stream_waits(
     sender.send("back")
     sender.send("here too", queue="idle")
     assert (stream.data(1), opened_meanwhile.data(1)) == (["back"], ["here too"])
+
+
+@pytest.mark.parametrize(("count", "length"), [(200_000, 10), (1, 8_000_000)])
+def test_unknown_keys_are_refused_quickly_and_briefly(project, count, length):
+    body = {"data": "x"} | {f"{number:0{length}}": 1 for number in range(count)}
+    sender = project.sender()
+    response = sender.call("POST", "/send", json=body)
+    refused(response, 400, "invalid")
+    assert len(response.content) < 1000 and response.elapsed.total_seconds() < 3

@@ -46,13 +46,13 @@ class _Draft(NamedTuple):
     text: bool
 
 
-@routes.add("POST", "/api/senders/{id}/send")
+@routes.add("POST", "/api/senders/{id}/send", bulky=True)
 async def send(call: Call, id: str, body: Outgoing) -> Sent:
     """Send a message. The answer comes once it is safe."""
     return Sent(id=(await _send(call, id, [_draft(body)]))[0])
 
 
-@routes.add("POST", "/api/senders/{id}/send/batch")
+@routes.add("POST", "/api/senders/{id}/send/batch", bulky=True)
 async def send_batch(call: Call, id: str, body: Batch) -> BatchSent:
     """Send messages in order.
 
@@ -61,7 +61,7 @@ async def send_batch(call: Call, id: str, body: Batch) -> BatchSent:
     return BatchSent(ids=await _send(call, id, [_draft(each) for each in body.messages]))
 
 
-@routes.add("POST", RAW_PATH)
+@routes.add("POST", RAW_PATH, bulky=True)
 async def send_raw(call: Call, id: str, query: RawOptions) -> Sent:
     """Send the request's body as it is, with its content type."""
     content_type = call.request.getHeader(b"content-type")
@@ -70,7 +70,7 @@ async def send_raw(call: Call, id: str, query: RawOptions) -> Sent:
     return Sent(id=(await _send(call, id, [draft]))[0])
 
 
-@routes.add("POST", "/api/senders/{id}/send/request")
+@routes.add("POST", "/api/senders/{id}/send/request", bulky=True)
 async def send_request(call: Call, id: str, body: Question) -> EncodedEvent:
     """Send a message, and answer with the first reply to it."""
     if body.reply_queue is not None:
