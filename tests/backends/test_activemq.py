@@ -1,6 +1,7 @@
 """What is particular to ActiveMQ Classic and Artemis: their native clients, and their traps."""
 
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -403,3 +404,23 @@ def test_a_wrong_password_and_a_missing_right_are_named(dial):
         dial(login="shop:wrong")
     with pytest.raises(Forbidden, match="manage"):
         dial(login="lowly:lowly")
+
+
+def test_an_artemis_that_is_shutting_down_is_away_and_refuses_nothing(make_driver, private_broker):
+    broker = private_broker("artemis")
+    driver = make_driver(broker.url).connect()
+    driver.declare("jobs")
+    driver.declared.clear()  # it goes with the broker
+
+    def keep_asking(*request):
+        with pytest.raises(Unavailable):  # noqa: PT012
+            while True:
+                driver.call(*request)
+
+    with ThreadPoolExecutor() as pool:
+        requests = [("find_queue", "jobs"), ("declare_queue", "jobs", QueueSpec())] * 2
+        askers = [pool.submit(keep_asking, *request) for request in requests]
+        broker.shut_down()
+        for each in askers:
+            each.result()
+    driver.losses.take(1)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -23,6 +24,8 @@ _MANAGEMENT = "activemq.management"
 _ANSWERS = "activemq.mqproxy.answers"
 _DIVERT = "mqproxy.reply-to."
 _ANSWER_SECONDS = 30
+_NOT_RUNNING = re.compile(r"Broker is not started|Cannot find resource with name broker\b")
+"""It still answers for a moment while it starts or stops."""
 _POLL_SECONDS = 0.005
 _MAX_IDLE_POLLS = 200
 _INTAKE = 1000
@@ -77,7 +80,11 @@ class _Management:
         self._connection.write(encode("SEND", headers, json.dumps(arguments).encode()))
         _, answer, body = await within(_ANSWER_SECONDS, self._connection.expect(key), operation)
         if answer.get("_AMQ_OperationSucceeded") != "true":
-            raise _Failed(f"the broker said: {body.decode(errors='replace')[:400]}")
+            reason = f"the broker said: {body.decode(errors='replace')[:400]}"
+            if _NOT_RUNNING.search(reason):
+                self._connection.drop(Unavailable(reason))
+                raise Unavailable(reason)
+            raise _Failed(reason)
         return json.loads(body)[0] if body else None
 
     async def queue_with(self, field: str, value: str, test: str = "EQUALS") -> dict[str, str]:
