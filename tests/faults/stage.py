@@ -122,6 +122,6 @@ class Stage(ExitStack):
         assert all(f"mqproxy_{name}" in gauges for name in named)
         return {name: gauges[f"mqproxy_{name}"] for name in named} | {
             "sockets": len(process.net_connections("all")),
-            "files": process.num_fds(),
+            "files": len(process.open_files()),
             "threads": process.num_threads(),
         }
