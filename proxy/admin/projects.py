@@ -181,6 +181,11 @@ async def delete_project(call: Call, id: str, query: Deletion) -> None:
     _stored(registry.catalog, id)
     pins = [name for name, owner in registry.catalog.pins.items() if owner == id]
     tenants = [call.tenant(id), *(registry.tenants[pin] for pin in pins if pin in registry.tenants)]
+    if not query.force and (withdrawn := [pin for pin in pins if pin not in registry.tenants]):
+        raise Conflict(
+            f"{withdrawn[0]} may hold messages on a backend that is no longer among the project's"
+            " brokers; list it again, or add ?force=true to leave them there"
+        )
     for tenant in () if query.force else tenants:
         await _require_empty(tenant)
 

@@ -225,5 +225,6 @@ def test_a_pin_stops_working_while_its_broker_is_withdrawn(start, make_project):
     succeeded(project.admin.patch(project.path, json={"brokers": ["main"]}))
     refused(sender.call("POST", "/send", json={"data": "x"}), 403, "broker_not_allowed")
     refused(receiver.call("GET", "/receive"), 403, "broker_not_allowed")
+    refused(project.admin.delete(project.path), 409, "conflict")
     succeeded(project.admin.patch(project.path, json={"brokers": ["main", "other"]}))
     assert receiver.stream().data(1) == ["kept meanwhile"]
