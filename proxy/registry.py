@@ -13,11 +13,12 @@ from proxy.config.catalog import KINDS, Catalog
 from proxy.config.explain import key_path
 from proxy.config.rules import brokers_of
 from proxy.core.backend import Backend, BackendContext
-from proxy.core.clock import gather, sleep, soon, spawn, within
+from proxy.core.clock import gather, sleep, soon, spawn
 from proxy.core.errors import Conflict, Invalid, NotFound, ProxyError
+from proxy.core.locks import leased
 from proxy.core.replies import NativeReplies
 from proxy.core.settings import TenantSettings
-from proxy.core.store import Change
+from proxy.core.store import Change, load_and_watch
 from proxy.core.tenant import Tenant
 from proxy.store.sql import SqlStore
 
@@ -52,12 +53,8 @@ class Registry:
 
     async def start(self) -> None:
         self.store.answer(_ROLL_CALL, succeed)
-        early: list[Change] = []
-        stop_collecting = self.store.watch("", early.append)
-        stored = await self.store.load("")
-        stop_collecting()
-        self.store.watch("", self._heard)
-        self.catalog = self._applied = self.catalog.changed(stored + early)
+        stored, _ = await load_and_watch(self.store, "", self._heard)
+        self.catalog = self._applied = self.catalog.changed(stored)
         await self._check(self.catalog, every_backend=True)
         self.store.answer(_LEASE, self._answer)
         await self._lock.run(self._apply)
@@ -97,16 +94,12 @@ class Registry:
 
     async def change(self, propose: Callable[[Catalog], Sequence[Change]]) -> None:
         """Check, store and apply on every proxy. No other change comes between the steps."""
-        async with self._lock:
-            await within(10, self._take_lease(), "another change to the tenants")
-            try:
-                changes = propose(self.catalog)
-                await self._check(self.catalog.changed(changes))
-                await self.store.write("", changes)
-                self.catalog = self.catalog.changed(changes)
-                soon(self._catch_up)  # should the question below fail
-            finally:
-                await self.store.release(_LEASE)
+        async with self._lock, leased(self.store, _LEASE, 10, "another change to the tenants"):
+            changes = propose(self.catalog)
+            await self._check(self.catalog.changed(changes))
+            await self.store.write("", changes)
+            self.catalog = self.catalog.changed(changes)
+            soon(self._catch_up)  # should the question below fail
         await self.store.ask(_LEASE, None)
 
     def create_tenant(self, name: str, settings: TenantSettings) -> Tenant:
@@ -176,10 +169,6 @@ class Registry:
                 raise Conflict(
                     f"{source} and {target} are the same broker: there is nothing to move"
                 )
-
-    async def _take_lease(self) -> None:
-        while not await self.store.acquire(_LEASE):
-            await sleep(0.02)
 
     def _heard(self, change: Change) -> None:
         if change.kind in KINDS:

@@ -64,10 +64,6 @@ class Dispatcher:
         """Whether messages that nobody can take stand before those that somebody might."""
         return bool(self._parked)
 
-    @property
-    def has_groups(self) -> bool:
-        return bool(self._groups)
-
     def join(self, consumer: Consumer) -> None:
         self.consumers[consumer] = None
         consumer.fit(self.message_size)

@@ -6,11 +6,12 @@ from contextlib import asynccontextmanager, suppress
 
 from twisted.internet.defer import Deferred
 
-from proxy.core.clock import sleep, soon, spawn
+from proxy.core.clock import sleep, soon, spawn, within
 from proxy.core.errors import Unavailable
 from proxy.core.store import Store
 
 _RETRY_SECONDS = 0.5
+_TURN_RETRY_SECONDS = 0.02
 
 
 class Locks:
@@ -43,6 +44,21 @@ class Locks:
                 turn.callback(None)
                 return
         del self._lines[name]
+
+
+@asynccontextmanager
+async def leased(store: Store, name: str, seconds: float, rival: str) -> AsyncIterator[None]:
+    """Hold a lease for a while. It keeps other proxies out, but not other tasks of this one."""
+
+    async def acquire() -> None:
+        while not await store.acquire(name):
+            await sleep(_TURN_RETRY_SECONDS)
+
+    try:
+        await within(seconds, acquire(), rival)
+        yield
+    finally:
+        await store.release(name)  # even after a time-out, which may have crossed the grant
 
 
 class Lease:

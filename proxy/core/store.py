@@ -81,3 +81,17 @@ class Store(Protocol):
     async def remove_delayed(self, scope: str, ids: Sequence[str]) -> None: ...
 
     async def count_delayed(self, scope: str) -> int: ...
+
+
+async def load_and_watch(
+    store: Store, scope: str, changed: Callable[[Change], None]
+) -> tuple[list[Change], Callable[[], None]]:
+    """The scope's records up to now, which the caller applies at once, and the call that stops
+    the watch. `changed` hears only of what comes after them."""
+    early: list[Change] = []
+    stop_collecting = store.watch(scope, early.append)
+    try:
+        records = await store.load(scope)
+    finally:
+        stop_collecting()
+    return records + early, store.watch(scope, changed)

@@ -27,7 +27,7 @@ from proxy.core.replies import NativeReplies
 from proxy.core.scheduler import Scheduler
 from proxy.core.session import Client, Session
 from proxy.core.settings import Limits, TenantSettings, UserSettings
-from proxy.core.store import Change, Store
+from proxy.core.store import Change, Store, load_and_watch
 from proxy.core.switch import Switch
 from proxy.core.topics import Topics
 from proxy.core.topology import BUILT_IN_EXCHANGES, PLAIN_QUEUE
@@ -92,15 +92,9 @@ class Tenant:
     async def start(self) -> None:
         """Returns once it is serving, or has found its backend to be away."""
         self.rate.quota = self.settings.quotas.messages_per_second
-        early: list[Change] = []
-        stop_collecting = self.store.watch(self.name, early.append)
-        records = await self.store.load(self.name)
-        stop_collecting()
-        self._watches = [
-            self.store.watch(self.name, self._changed),
-            self.store.watch_standing(self._standing_changed),
-        ]
-        for change in records + early:
+        records, stop_watching = await load_and_watch(self.store, self.name, self._changed)
+        self._watches = [stop_watching, self.store.watch_standing(self._standing_changed)]
+        for change in records:
             self._changed(change)
         await self.switch.resume()
         self._leadership = Lease(self.store, f"{self.name}/lead", self._leadership_changed)

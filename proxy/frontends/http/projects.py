@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Protocol
 
 from proxy.config.http import HttpSettings
-from proxy.core.clock import now_ms, sleep, spawn, within
+from proxy.core.clock import now_ms, sleep, spawn
 from proxy.core.errors import NotFound, Unavailable
-from proxy.core.locks import Locks
-from proxy.core.store import Change, Json, Store
+from proxy.core.locks import Locks, leased
+from proxy.core.store import Change, Json, Store, load_and_watch
 from proxy.core.tenant import Tenant
 from proxy.frontends.http.models import Profile, Role
 from proxy.frontends.http.tokens import Mint
@@ -56,14 +56,8 @@ class Project:
 
     async def load(self) -> None:
         store = self.tenant.store
-        early: list[Change] = []
-        stop_collecting = store.watch(self.name, early.append)
-        try:
-            records = await store.load(self.name)
-        finally:
-            stop_collecting()
-        self.stop_watching = store.watch(self.name, self._apply)
-        for change in records + early:
+        records, self.stop_watching = await load_and_watch(store, self.name, self._apply)
+        for change in records:
             self._apply(change)
 
     def profile(self, role: Role, id: str) -> Profile:
@@ -100,17 +94,9 @@ class Project:
     async def changing(self) -> AsyncIterator[None]:
         """One change to the profiles at a time, among all proxies."""
         store, lease = self.tenant.store, f"{self.name}/profiles"
-
-        async def acquire() -> None:
-            while not await store.acquire(lease):
-                await sleep(0.02)
-
-        async with self._locks.hold(lease):
-            try:
-                await within(_CHANGE_SECONDS, acquire(), "another change to the profiles")
-                yield
-            finally:
-                await store.release(lease)
+        rival = "another change to the profiles"
+        async with self._locks.hold(lease), leased(store, lease, _CHANGE_SECONDS, rival):
+            yield
 
     async def save(self, id: str, profile: Profile | None) -> None:
         await self._write(Change(PROFILE, id, profile and profile.model_dump()))
