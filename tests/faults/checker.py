@@ -1,5 +1,6 @@
 """Judges a history by the proxy's promises. It knows nothing of how the history came about."""
 
+from bisect import bisect
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ def _arrivals(history):
 
 
 class _SwitchAllowance:
-    """For each queue, a fault during a switch may affect `size` of the messages that lay there."""
+    """For each queue, a fault during a switch may affect `size(fault)` of the messages there."""
 
     def __init__(self, history, size):
         self._faults = [fault for fault in history.faults if fault.in_switch]
@@ -92,7 +93,8 @@ class _SwitchAllowance:
     def covers(self, send, delivery):
         for fault in self._faults:
             key = (fault.began, delivery.source)
-            if fault.touches(send.tenant, send.at, delivery.at) and self._used[key] < self._size:
+            has_room = self._used[key] < self._size(fault)
+            if has_room and fault.touches(send.tenant, send.at, delivery.at):
                 self._used[key] += 1
                 return True
         return False
@@ -101,24 +103,30 @@ class _SwitchAllowance:
 def disorder(history):
     """One producer's confirmed messages first arrive in the order sent.
 
-    The exception is what was on its way to the consumer when a switch was struck: that goes back
-    to the source, and is carried over behind the rest.
+    Only what was dealt to a dead connection may be overtaken: the proxy's to the broker, until
+    the broker notices, or a consumer's in a switch, as that is carried over behind the rest.
     """
-    latest = {}
-    allowance = _SwitchAllowance(history, PREFETCH)
+    leaders = defaultdict(list)  # by producer, the messages that nothing overtook
+    allowance = _SwitchAllowance(history, lambda fault: MOVER_WINDOW if fault.ghost else PREFETCH)
+    ghosts = [fault for fault in history.faults if fault.ghost]
     for send, (first, *_) in _arrivals(history):
-        if send.outcome == CONFIRMED and first.source in WITH_ONE_READER:
-            ahead = latest.setdefault((send.tenant, send.client), send)
-            if ahead.at <= send.at:
-                latest[send.tenant, send.client] = send
-            elif not allowance.covers(send, first):
-                yield Violation("out of order", f"{send.id} came after {ahead.id}")
+        if send.outcome != CONFIRMED or first.source not in WITH_ONE_READER:
+            continue
+        line = leaders[send.tenant, send.client]
+        place = bisect(line, send.at, key=lambda leader: leader[0].at)
+        if place == len(line):
+            line.append((send, first.at))
+            continue
+        ahead, passed = line[place]
+        haunted = any(g.touches(send.tenant, passed - SETTLING_SECONDS, passed) for g in ghosts)
+        if not (haunted or allowance.covers(send, first)):
+            yield Violation("out of order", f"{send.id} came after {ahead.id}")
 
 
 def repeats(history):
     """A message may come once more for each time that a fault caught it in a window: sent and not
     yet confirmed, delivered and not yet settled, or with a switch's mover."""
-    allowance = _SwitchAllowance(history, MOVER_WINDOW)
+    allowance = _SwitchAllowance(history, lambda fault: MOVER_WINDOW)
     for send, deliveries in _arrivals(history):
         if len(deliveries) == 1 or deliveries[0].source == REPLIES:  # those follow their requests
             continue

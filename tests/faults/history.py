@@ -64,6 +64,8 @@ class Fault:
     tenants: tuple[str, ...]
     """Those who may notice it."""
     in_switch: bool
+    ghost: bool
+    """Whether the broker may for a while have gone on dealing to a dead connection."""
     began: float
     ended: float = math.inf
     """When traffic was flowing again."""

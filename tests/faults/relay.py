@@ -3,7 +3,7 @@
 import socket
 import struct
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -44,6 +44,16 @@ class Relay:
                     each.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
                     each.shutdown(socket.SHUT_RD)  # wakes its reader, and tells the peer nothing
         self.resume()
+
+    @contextmanager
+    def half_open(self):
+        """Break every connection on the proxy's side. The broker hears of it only at the end."""
+        with ExitStack() as kept:
+            for _, far in self._pairs.copy():
+                with suppress(OSError):
+                    kept.enter_context(far.dup())
+            self.reset()
+            yield
 
     def _accept(self):
         with suppress(OSError):

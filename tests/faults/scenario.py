@@ -9,6 +9,7 @@ from tests.faults.stage import BYSTANDER, SHOP, Stage, Stuck, await_all
 from tests.faults.traffic import Traffic
 
 _SWITCH = f"/api/projects/{SHOP}/switch"
+_WITHOUT_GHOSTS = {"embedded", "kafka"}
 
 
 def run(folder, backends, steps, seed, grace=30, report=lambda step: None):
@@ -66,9 +67,10 @@ class _Scenario:
         if step.switch_to:
             self._begin_switch(step.switch_to)
         time.sleep(step.delay)
-        fault = Fault(
-            step.kind, step.backend, self._tenants(step), bool(step.switch_to), time.monotonic()
-        )
+        tenants, in_switch = self._tenants(step), bool(step.switch_to)
+        involved = set(self._stage.brokers) if in_switch else {step.backend, self._stage.home}
+        ghost = step.abandons_a_connection and bool(involved - _WITHOUT_GHOSTS)
+        fault = Fault(step.kind, step.backend, tenants, in_switch, ghost, time.monotonic())
         self._history.faults.append(fault)
         getattr(self, "_" + step.kind.replace("-", "_"))(step)
         if step.switch_to:
@@ -125,6 +127,10 @@ class _Scenario:
         relay.stall(requests=self._random.random() < 0.5)
         time.sleep(min(step.seconds, 1))
         relay.reset()
+
+    def _cut_link(self, step):
+        with self._stage.relays[step.backend].half_open():
+            time.sleep(min(step.seconds, 3))
 
     def _stall_link(self, step):
         relay = self._stage.relays[step.backend]

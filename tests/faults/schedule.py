@@ -6,7 +6,8 @@ from typing import NamedTuple
 from tests.faults.stage import SILENCE_SECONDS
 
 ANYWHERE = ("kill-proxy", "freeze-proxy", "kill-consumer")
-ON_A_BROKER = ("kill-broker", "restart-broker", "freeze-broker", "reset-link", "stall-link")
+ON_A_LINK = ("reset-link", "stall-link", "cut-link")
+ON_A_BROKER = ("kill-broker", "restart-broker", "freeze-broker", *ON_A_LINK)
 ON_DISK = ("fill-disk",)
 
 
@@ -18,6 +19,13 @@ class Step(NamedTuple):
     seconds: float
     switch_to: str | None = None
     """Begin this switch first, so that the fault lands in it."""
+
+    @property
+    def abandons_a_connection(self):
+        """Whether a running broker is left to find out that a connection is dead."""
+        silent = self.kind in ("freeze-proxy", "freeze-broker", "stall-link")
+        abrupt = self.kind in ("kill-proxy", "reset-link", "cut-link")
+        return abrupt or (silent and self.seconds > SILENCE_SECONDS)
 
 
 def kinds_for(backend):

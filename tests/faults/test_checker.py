@@ -32,8 +32,8 @@ def got(number, at=10, source=ORDERS, **changes):
     return replace(delivery, **changes)
 
 
-def fault(at, kind="reset-link", tenant="shop", in_switch=False):
-    return Fault(kind, "kafka", (tenant,), in_switch, at, at + 0.5)
+def fault(at, kind="reset-link", tenant="shop", in_switch=False, ghost=False):
+    return Fault(kind, "kafka", (tenant,), in_switch, ghost, at, at + 0.5)
 
 
 def dropped(sends=False):
@@ -60,6 +60,8 @@ CASES = {
     "right caller": ([*CALL, got(1, source=REPLIES, connection=1)], None),
     "wrong caller": ([*CALL, got(1, source=REPLIES, connection=3)], "wrong caller"),
     "overtaken": ([*late(1), fault(5)], "out of order"),
+    "overtaken beside a dead connection": ([*late(1), fault(9, ghost=True)], None),
+    "overtaken long after that": ([*late(1), fault(5, ghost=True)], "out of order"),
     "overtaken in a struck switch": ([*late(PREFETCH), fault(5, in_switch=True)], None),
     "too many overtaken": ([*late(PREFETCH + 1), fault(5, in_switch=True)], "out of order"),
     "repeat in calm": (TWICE, "repeated"),
