@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint soak bench brokers brokers-stop
+.PHONY: run test lint soak bench bench-scale brokers brokers-stop
 
 # ARGS goes to the command, as in: make test ARGS="-k kafka"
 
@@ -22,6 +22,10 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
+	@echo "For many connections, deep backlogs, floods and switches: make bench-scale"
+
+bench-scale: .venv/installed-dev
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 brokers: .venv/installed-dev
 	$(BIN)/python -m tests.brokers up $(ARGS)

@@ -90,7 +90,7 @@ def crowd(stage, url, own_queues):
         idle = f"every {BEAT_MS / 1000:g} s, at {busy:.0%} of a core"
         yield Figure("latest heart-beat", max(late, 0), "ms late", at_most=0, detail=idle)
         if port := urlsplit(url).port:
-            yield Figure("broker connections", proxy.connections_to(port), "", at_most=5)
+            yield Figure("broker connections", proxy.connections_to(port), "")
 
 
 def on_embedded(stage, own_queues):

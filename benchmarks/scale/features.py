@@ -1,7 +1,7 @@
 """Whether a feature's cost grows faster than its work.
 
-Each runs at two sizes, a factor of 10 apart. The figure is the proxy's CPU time for one unit of work
-at the larger size over that at the smaller: about 1 if the cost is linear, and up to 10 if quadratic.
+Each runs at two sizes, a factor of 10 apart. The figure is the proxy's CPU time for a unit of
+work at the larger size over that at the smaller: about 1 if linear, and up to 10 if quadratic.
 """
 
 import random

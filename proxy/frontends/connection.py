@@ -66,6 +66,7 @@ class ClientConnection(ABC):
     """Frames are acted on in order: while one needs time, those behind it wait."""
 
     __slots__ = (
+        "_beat",
         "_busy",
         "_entrance",
         "_heartbeat",
@@ -194,9 +195,11 @@ class ClientConnection(ABC):
     def _start_beating(self, ours: float, its: float, beat: bytes) -> None:
         """Seconds between our beats, and between the client's. 0 for none."""
         if ours or its:
-            self._heartbeat = Heartbeat(
-                ours, _MISSED_BEATS * its, lambda: self.write([beat]), self._silent
-            )
+            self._beat = beat
+            self._heartbeat = Heartbeat(ours, _MISSED_BEATS * its, self._send_beat, self._silent)
+
+    def _send_beat(self) -> None:
+        self.write([self._beat])
 
     def _silent(self) -> None:
         self.dismiss(Unavailable(f"no heart-beat for {_MISSED_BEATS} intervals"), at_once=True)
