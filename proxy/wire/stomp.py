@@ -111,7 +111,8 @@ class Parser:
                 for line in lines:
                     name, colon, value = line.partition(":")
                     if not colon:
-                        raise FrameError(f"the header line {line[:80]!r} has no colon", headers)
+                        # Not quoted, as it may hold a password.
+                        raise FrameError("a header line has no colon", headers)
                     if name not in headers:
                         headers[name] = value
                 if len(lines) > header_count:

@@ -92,6 +92,13 @@ def test_every_bad_login_gets_the_same_answer_and_no_secret_is_logged(guarded):
     assert "-word" not in guarded.log
 
 
+def test_a_password_in_a_malformed_header_is_not_logged(guarded):
+    client = guarded.dial()
+    client.write(b"CONNECT\nlogin:guest\npasscode=mistyped-secret\n\n\0")
+    assert "no colon" in client.error().reason
+    assert "mistyped-secret" not in guarded.log
+
+
 def test_host_chooses_the_tenant_by_name_or_alias_before_the_listener_does(guarded):
     queue = new_queue()
     for host in ("main", "main.example", "unknown"):
