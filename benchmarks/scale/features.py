@@ -5,6 +5,7 @@ work at the larger size over that at the smaller: about 1 if linear, and up to 1
 """
 
 import random
+import re
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -129,6 +130,23 @@ def consumers(trial, size):
             worker.disconnect()
 
 
+def groups(trial, size):
+    """As many message groups as consumers."""
+    consumer, count = trial.connect(), _TRAFFIC // size * size
+    consumer.request([subscribe(trial.queue, {"id": n}) for n in range(size)])
+    frames = [send(trial.queue, n, {"JMSXGroupID": n % size}) for n in range(count)]
+    producer = trial.connect()
+    producer.request(frames[:size])  # each group finds its consumer
+    first = consumer.take(size)
+    with trial.timed("message", count - size):
+        producer.request(frames[size:], at_once=_SMALL_BATCH)
+        taken = first + consumer.take(count - size)
+    expect(sorted(numbers(taken)), range(count))
+    takers = [re.search(b"\nsubscription:.*", each)[0] for each in taken]
+    pairs = {(number % size, taker) for number, taker in zip(numbers(taken), takers, strict=True)}
+    expect([len(pairs)], [size])
+
+
 def queues(trial, size):
     """One connection reads them all, and leaves each with a message in hand."""
     names, consumer = [f"{trial.queue}.{n}" for n in range(size)], trial.connect()
@@ -193,6 +211,7 @@ MEASUREMENTS = {
         priorities: 50_000,
         length_limit: 50_000,
         consumers: 2000,
+        groups: 1000,
         queues: 10_000,
         bindings: 5000,
         answers_out_of_order: 50_000,

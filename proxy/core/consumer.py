@@ -117,7 +117,7 @@ class Consumer:
             self.started = True
             if self.options.shared_credit is not None:
                 self.options.shared_credit.consumers[self] = None
-            self.source.dispatcher.regroup()
+            self.source.dispatcher.start(self)
 
     def stop(self) -> None:
         """Deliver no more. What it holds can still be acknowledged."""
@@ -143,7 +143,7 @@ class Consumer:
 
     def fit(self, message_size: int) -> None:
         """Set how many it may hold, given how large messages are."""
-        options = self.options
+        options, before = self.options, self.limit
         if options.auto_ack:
             count, size = _AUTO_ACK_PREFETCH, _AUTO_ACK_BYTES
         else:
@@ -152,6 +152,8 @@ class Consumer:
         if options.prefetch_bytes:
             self.limit = min(self.limit, max(options.prefetch_bytes // message_size, 1))
         self.room = self.limit - len(self.held)
+        if not self.stopped:
+            self.source.dispatcher.credit += self.limit - before
 
     def has_room(self) -> bool:
         shared = self.options.shared_credit
@@ -165,4 +167,6 @@ class Consumer:
             shared.used -= len(deliveries)
             shared.wake()
         if not self.stopped:
-            self.source.dispatcher.has_room(self)
+            dispatcher = self.source.dispatcher
+            dispatcher.held -= len(deliveries)
+            dispatcher.has_room(self)

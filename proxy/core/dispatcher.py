@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from proxy.core.backend import Delivery
-from proxy.core.clock import now_ms, soon
-from proxy.core.consumer import Consumer
+from proxy.core.clock import as_refusal, now_ms, soon
+from proxy.core.consumer import Consumer, ConsumerOptions
 from proxy.core.counters import Counters
-from proxy.core.message import GROUP, GROUP_SEQUENCE, as_text
+from proxy.core.message import GROUP, GROUP_SEQUENCE, Message, as_text
 from proxy.core.supply import by_rank
 
 _GROUP_BUCKETS = 4096
@@ -31,10 +31,13 @@ class Dispatcher:
         "_dealt",
         "_groups",
         "_line",
+        "_line_is_exclusive",
         "_parked",
         "_ready",
         "_turn",
         "consumers",
+        "credit",
+        "held",
         "message_size",
         "one_at_a_time",
         "waiting",
@@ -44,6 +47,7 @@ class Dispatcher:
     def __init__(self, counters: Counters, dealt: Callable[[list[Delivery]], None]) -> None:
         """`dealt` is called after each round, with the messages found expired in it."""
         self.consumers: dict[Consumer, None] = {}
+        self.credit = self.held = 0  # of those consumers, together
         self.waiting = self.waiting_bytes = 0
         self.one_at_a_time = False  # only the first consumer is active
         self.message_size = _UNKNOWN_SIZE  # so the first window is small, whatever comes
@@ -54,10 +58,10 @@ class Dispatcher:
         # thus tried against a selector once, not in every round.
         self._parked: dict[tuple[Consumer, ...], deque[Delivery]] = {}
         self._groups: dict[int, Consumer] = {}
-        self._active: list[Consumer] | None = []  # None while it needs working out
+        self._active: dict[Consumer, None] | None = {}  # None while it needs working out
         self._line: list[Consumer] = []  # a ring of the active consumers with room
         self._turn = 0  # the place of the next one in it
-        self._choosy = False
+        self._choosy = self._line_is_exclusive = False
 
     @property
     def is_blocked(self) -> bool:
@@ -68,9 +72,31 @@ class Dispatcher:
         self.consumers[consumer] = None
         consumer.fit(self.message_size)
 
+    def start(self, consumer: Consumer) -> None:
+        if self._active and self._is_one_of_many(consumer):
+            self._active[consumer] = None
+            consumer.last_served = 0
+            self.has_room(consumer)
+        else:
+            self.regroup()
+
     def remove(self, consumer: Consumer) -> None:
-        self.consumers.pop(consumer, None)
-        self.regroup()
+        if consumer in self.consumers:
+            del self.consumers[consumer]
+            self.credit -= consumer.limit
+            self.held -= len(consumer.held)
+        consumer.limit = consumer.room = 0  # so it drops out of the line when its turn comes
+        active = self._active
+        if active and self._is_one_of_many(consumer) and len(self._line) < 2 * (len(active) - 1):
+            active.pop(consumer, None)
+        else:
+            self.regroup()
+
+    def _is_one_of_many(self, consumer: Consumer) -> bool:
+        """Whether it can come or go without bearing on what the other consumers get."""
+        options = consumer.options
+        special = options.exclusive or _is_choosy(options) or self._parked or self._groups
+        return not (special or self.one_at_a_time or self._line_is_exclusive)
 
     def regroup(self) -> None:
         self._active = None
@@ -174,11 +200,15 @@ class Dispatcher:
         for consumer, hand in hands:
             consumer.hand = []
             consumer.held.update(self._took(hand))
+            self.held += len(hand)
             self._counters.delivered += len(hand)
         if expired:
             self._took(expired)
         for consumer, hand in hands:
-            consumer.sink.deliver(consumer, hand)
+            try:
+                consumer.sink.deliver(consumer, hand)
+            except Exception as error:  # the others must still get what they now hold
+                consumer.cancel(as_refusal(error))
         self._dealt(expired)
 
     def _deal_parked(self, served: list[Consumer], expired: list[Delivery], now: int) -> None:
@@ -193,16 +223,13 @@ class Dispatcher:
                 self._offer(delivery, takers, served)
 
     def _takers(self, delivery: Delivery) -> tuple[Consumer, ...]:
-        message = delivery.message
-        takers = tuple(
-            each
-            for each in self._active or ()
-            if each.options.selector is None or each.options.selector(message)
-        )
-        if not takers or GROUP not in message.headers:
-            return takers
+        message, active = delivery.message, self._active or ()
+        if GROUP not in message.headers:
+            return _selecting(active, message)
         group = hash(as_text(message.headers[GROUP])) % _GROUP_BUCKETS
-        if self._groups.get(group) not in takers:
+        if group not in self._groups or not _selecting([self._groups[group]], message):
+            if not (takers := _selecting(active, message)):
+                return ()
             self._groups[group] = owner = min(takers, key=_precedence)
             owner.last_served = next(_turns)
         if as_text(message.headers.get(GROUP_SEQUENCE, "")) == "-1":
@@ -233,16 +260,14 @@ class Dispatcher:
             consumer.in_line, consumer.last_served = False, -1  # -1: stands by
         for consumer in active:
             consumer.in_line, consumer.last_served = True, 0
-        self._active, self._line, self._turn = active, active.copy(), 0
+        self._active, self._line, self._turn = dict.fromkeys(active), active, 0
+        self._line_is_exclusive = bool(exclusive)
         self._groups = {
             group: owner
             for group, owner in self._groups.items()
             if owner.in_line and not owner.stopped
         }
-        self._choosy = any(
-            each.options.selector or each.options.shared_credit or each.options.priority
-            for each in active
-        )
+        self._choosy = any(_is_choosy(each.options) for each in active)
         self._unpark()
 
     def _unpark(self) -> None:
@@ -254,6 +279,16 @@ class Dispatcher:
         self.waiting -= len(deliveries)
         self.waiting_bytes = self.waiting_bytes - body_bytes(deliveries) if self.waiting else 0
         return deliveries
+
+
+def _is_choosy(options: ConsumerOptions) -> bool:
+    return bool(options.selector or options.shared_credit or options.priority)
+
+
+def _selecting(consumers: Iterable[Consumer], message: Message) -> tuple[Consumer, ...]:
+    return tuple(
+        each for each in consumers if not each.options.selector or each.options.selector(message)
+    )
 
 
 def _precedence(consumer: Consumer) -> tuple[int, int]:

@@ -118,7 +118,7 @@ class Queue:
         supply = self._supply
         if supply is None or supply.unsettled < supply.window:
             return self.dispatcher.waiting
-        info = await supply.link.call(lambda backend: backend.find_queue(self.name))
+        info = await supply.link.find_queue(self.name)
         return self.dispatcher.waiting + ((info and info.depth) or 0)
 
     # The window
@@ -160,13 +160,13 @@ class Queue:
     def _window(self, supply: Supply) -> int:
         dispatcher = self.dispatcher
         consumers, size = dispatcher.consumers, dispatcher.message_size
-        credit = min(sum(each.limit for each in consumers), max(_WINDOW_BYTES // size, 4))
+        credit = min(dispatcher.credit, max(_WINDOW_BYTES // size, 4))
         self._was_blocked |= dispatcher.is_blocked
         ahead = WIDE if self._rules or self._was_blocked else max(self._lookahead, default=0)
         if self._temporary and not consumers:
             ahead = max(ahead, 1)
         # Resting before a redelivery, or held by a consumer that has stopped.
-        aside = supply.unsettled - dispatcher.waiting - sum(len(each.held) for each in consumers)
+        aside = supply.unsettled - dispatcher.waiting - dispatcher.held
         aside = 1 << (aside - 1).bit_length() if aside > 0 else 0
         return credit + min(ahead, _WIDE_BYTES // size) + aside
 
