@@ -135,7 +135,7 @@ class Access:
             return
         self._check_arguments(spec)
         if spec.exclusive and name not in self._owned:
-            if name in tenant.catalog.queues:
+            if name in tenant.catalog.queues or await tenant.catalog.has_queue(name):
                 raise Locked(f"queue {name} is there already, and is not exclusive")
             self._check_owned()
             await tenant.claim(f"queue/{name}", self, f"queue {name} belongs to another connection")
@@ -188,9 +188,9 @@ class Access:
         """Delete the temporary queues, or else the exclusive ones that the client named."""
         catalog = self._tenant.catalog
         for name in [name for name in self._owned if is_temporary(name) == temporary]:
-            del self._owned[name]
             if catalog.spec(name).exclusive:
                 await catalog.delete_queue(name)
+            self._owned.pop(name, None)
             await self._tenant.disclaim(f"queue/{name}", self)
 
     # Exchanges and bindings

@@ -8,12 +8,17 @@ from typing import TYPE_CHECKING
 from proxy.core.address import TOPIC, queue_address
 from proxy.core.backend import Delivery
 from proxy.core.clock import spawn
+from proxy.core.link import Link
 from proxy.core.message import Message
 from proxy.core.target import Target
 from proxy.core.topics import Listener
 
 if TYPE_CHECKING:
     from proxy.core.tenant import Tenant
+
+
+def _needs_bridge(link: Link) -> bool:
+    return link.backend.has_native_clients and link.backend.exchanges is None
 
 
 class Bridge:
@@ -26,8 +31,7 @@ class Bridge:
 
     async def update(self) -> None:
         tenant = self._tenant
-        backend = tenant.placement.writing.backend
-        needed = tenant.leads and backend.has_native_clients and backend.exchanges is None
+        needed = tenant.leads and any(map(_needs_bridge, tenant.placement.links.values()))
         bindings = tenant.catalog.router.bindings_of(TOPIC).values() if needed else ()
         patterns = {binding.key for binding in bindings}
         for pattern in self._listeners.keys() - patterns:
@@ -42,6 +46,8 @@ class Bridge:
                     raise
 
     def _received(self, pattern: str, deliveries: list[Delivery], size: int, average: int) -> None:
+        if not _needs_bridge(deliveries[0].tag):  # the other backend of a switch
+            return
         router = self._tenant.catalog.router
         runs: dict[str, list[Message]] = {}
         for message in [each.message for each in deliveries if each.message.is_native]:

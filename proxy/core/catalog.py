@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from proxy.core.address import QUEUE, RESERVED_PREFIX, is_temporary
-from proxy.core.backend import Backend, Exchanges, QueueInfo
+from proxy.core.backend import Backend, Exchanges
 from proxy.core.clock import gather
 from proxy.core.errors import (
     Conflict,
@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 
 _TEMPORARY_EXPIRES_MS = 30 * 60 * 1000
 _AT_ONCE = 32
+_MATCH_MODES = ("all", "any", "all-with-x", "any-with-x")
 _shared_spec = lru_cache(256)(QueueSpec)
 """Most queues are alike, and a spec takes 760 bytes."""
 
@@ -115,9 +116,8 @@ class Catalog:
         if binding is not None:
             self.bindings[binding_id] = binding
             self.router.add(binding_id, binding)
-            self._bound_to.setdefault((binding.destination, binding.to_exchange), {})[
-                binding_id
-            ] = None
+            end = (binding.destination, binding.to_exchange)
+            self._bound_to.setdefault(end, {})[binding_id] = None
 
     def _forget_queue(self, name: str) -> None:
         if self.temporary.pop(name, None) is None:
@@ -177,7 +177,7 @@ class Catalog:
         async with self._locks.hold(name):
             known = self.queues.get(name)
             if known and known.spec and (conflict := _conflict(name, known.spec, spec, strict)):
-                if await self._find(name) is not None or not links[0].backend.enforces_arguments:
+                if await self._is_on_broker(name) or not links[0].backend.enforces_arguments:
                     raise conflict
                 known = None  # deleted on the broker, behind our back
             if known is None:
@@ -221,13 +221,23 @@ class Catalog:
         await backend.declare_queue(name, spec)
         link.present.add(name)
 
-    async def restore_queue(self, name: str, link: Link, even_foreign: bool = False) -> None:
-        """Make a queue of ours again, with its bindings, if this connection has not seen it yet."""
-        ours = name in self.temporary or (name in self.queues and self.queues[name].spec)
-        if name not in link.present and (ours or even_foreign):
+    def is_ours(self, name: str) -> bool:
+        """Whether the queue was declared through a proxy, and is to be made again if it is lost."""
+        known = self.queues.get(name)
+        return name in self.temporary or (known is not None and known.spec is not None)
+
+    async def restore_queue(self, name: str, link: Link) -> None:
+        """Make a queue of ours again, if this connection has not seen it yet."""
+        if name not in link.present and self.is_ours(name):
+            await self.copy_queue(name, link)
+
+    async def copy_queue(self, name: str, link: Link) -> None:
+        """Have any queue on a backend with all its bindings, which may be newer than it is."""
+        if name not in link.present:
             await self._make_queue(name, self.spec(name), link, link.backend)
+        if (exchanges := link.backend.exchanges) is not None:
             for binding in self.bindings_to(name):
-                await _on_exchanges(link.backend, lambda exchanges, b=binding: exchanges.bind(b))  # type: ignore[misc]
+                await exchanges.bind(binding)
 
     async def has_queue(self, name: str) -> bool:
         if name in self.temporary or name in self._tenant.placement.writing.present:
@@ -235,11 +245,12 @@ class Catalog:
         known = self.queues.get(name)
         if known is not None and known.spec is not None:
             await self.declare_queue(name, known.spec)
-        elif not is_temporary(name) and await self._find(name) is not None:
+            return True
+        async with self._locks.hold(name):  # or we might adopt one that is being deleted
+            if is_temporary(name) or not await self._is_on_broker(name):
+                return False
             await self.adopt(name)
             self._tenant.placement.writing.present.add(name)
-        else:
-            return False
         return True
 
     async def adopt(self, name: str) -> None:
@@ -247,14 +258,16 @@ class Catalog:
         if name not in self.queues:
             await self._record(Change("queue", name, {"spec": None, "owner": None}))
         for link in self._tenant.placement.declaring[1:]:
-            await link.call(lambda _, link=link: self.restore_queue(name, link, even_foreign=True))  # type: ignore[misc]
+            await link.retry(partial(self.copy_queue, name, link))
 
-    async def _find(self, name: str) -> QueueInfo | None:
-        return await self._tenant.placement.writing.call(lambda backend: backend.find_queue(name))
+    async def _is_on_broker(self, name: str) -> bool:
+        return await self._tenant.placement.writing.find_queue(name) is not None
 
     async def delete_queue(self, name: str, only_if: Callable[[], bool] = lambda: True) -> None:
         placement = self._tenant.placement
         async with self._locks.hold(name):
+            for link in placement.declaring:  # rather than forget a queue that is still there
+                await link.wait_out_outage()
             if not only_if():
                 return
             bindings = self.bindings_to(name)
@@ -277,7 +290,7 @@ class Catalog:
             return
         link = self._tenant.placement.writing
         exchanges = link.backend.exchanges
-        if exchanges is None or not await link.call(lambda _: exchanges.exists(name)):
+        if exchanges is None or not await link.retry(partial(exchanges.exists, name)):
             raise NotFound(f"there is no exchange {name}")
         if name not in self.foreign_exchanges:
             await self._record(Change("exchange", name, {"spec": None}))
@@ -308,12 +321,7 @@ class Catalog:
             await self.require_exchange(binding.destination)
         elif not await self.has_queue(binding.destination):
             raise NotFound(f"there is no queue {binding.destination}")
-        if binding.arguments.get("x-match", "all") not in (
-            "all",
-            "any",
-            "all-with-x",
-            "any-with-x",
-        ):
+        if binding.arguments.get("x-match", "all") not in _MATCH_MODES:
             raise Invalid("x-match must be all, any, all-with-x or any-with-x")
         await self._on_declaring(lambda exchanges: exchanges.bind(binding))
         if binding.id not in self.bindings:
@@ -368,11 +376,10 @@ class Catalog:
             for name in (*self.queues, *self.temporary)
             if everything or name in named or self.spec(name).arguments() or self.bindings_to(name)
         ]
+        make = self.copy_queue if everything else self.restore_queue
         for start in range(0, len(queues), _AT_ONCE):
             names = queues[start : start + _AT_ONCE]
-            await gather(
-                attempt(each, self.restore_queue(each, link, everything)) for each in names
-            )
+            await gather(attempt(each, make(each, link)) for each in names)
         return refused
 
 

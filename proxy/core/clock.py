@@ -10,7 +10,7 @@ from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IDelayedCall
 from twisted.python.failure import Failure
 
-from proxy.core.errors import Unavailable
+from proxy.core.errors import ProxyError, Unavailable
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -82,6 +82,28 @@ def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:
 def _log_failure(failure: Failure) -> None:
     if not failure.check(CancelledError):
         log.error("unexpected error\n%s", failure.getTraceback())
+
+
+def as_refusal(error: Exception) -> ProxyError:
+    """For an `except Exception` that must answer or go on, even after a fault of our own."""
+    if isinstance(error, CancelledError):
+        raise error
+    if isinstance(error, ProxyError):
+        return error
+    log.error("unexpected error", exc_info=error)
+    return ProxyError("internal error")
+
+
+async def persevere(work: Callable[[], Awaitable[None]]) -> None:
+    """Start the work again after any failure, until it ends well or is cancelled."""
+    while True:
+        try:
+            return await work()
+        except Exception as error:
+            refusal = as_refusal(error)
+            if refusal is error and not isinstance(error, Unavailable):
+                log.warning("background work failed", extra={"reason": str(error)})
+        await sleep(1)
 
 
 def deferred(work: Awaitable[T]) -> Deferred[T]:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from proxy.core.address import Address, queue_address
 from proxy.core.backend import Delivery
-from proxy.core.clock import now_ms, sleep
-from proxy.core.errors import Unavailable
+from proxy.core.clock import as_refusal, now_ms, sleep, spawn
+from proxy.core.errors import ProxyError, may_pass
 from proxy.core.message import Message, Typed, plain
 from proxy.core.supply import is_current, settle
 from proxy.core.target import Target
@@ -47,16 +47,31 @@ class DeadLetters:
             return
         try:
             await self.send([each.message for each in deliveries], queue.name, reason, fallback)
-        except Unavailable:
+        except Exception as error:
+            as_refusal(error)
             await sleep(1)
             queue.put_back(deliveries)
         else:
             queue.settle(deliveries)
 
+    def offer(self, messages: Sequence[Message], queue: str, reason: Reason) -> None:
+        """Send in the background what no queue holds, and so cannot wait for a second try."""
+
+        async def send() -> None:
+            try:
+                await self.send(messages, queue, reason)
+            except ProxyError:
+                self._tenant.counters.dropped += len(messages)
+
+        spawn(send())
+
     async def send(
         self, messages: Sequence[Message], queue: str, reason: Reason, fallback: str | None = None
     ) -> None:
-        """Try the queue's dead-letter exchange, else `fallback`; then the tenant's catch-all."""
+        """Try the queue's dead-letter exchange, else `fallback`; then the tenant's catch-all.
+
+        Raises if the backend is away or out of room.
+        """
         tenant, counters = self._tenant, self._tenant.counters
         spec = tenant.catalog.spec(queue)
         left = [_with_death(message, queue, reason) for message in messages]
@@ -66,7 +81,7 @@ class DeadLetters:
             addressed = [
                 (Address(exchange, message.destination.key if key is None else key), message)
                 for message in left
-                if message not in looping
+                if not _goes_in_circles(message)
             ]
             left = await self._try(addressed, declare=False) + looping
         elif fallback is not None and fallback != queue:
@@ -90,7 +105,7 @@ class DeadLetters:
             [(Target(address, spec), messages) for address, messages in runs.items()]
         )
         for bounce in bounces:
-            if isinstance(bounce.error, Unavailable):
+            if bounce.error is not None and may_pass(bounce.error):
                 raise bounce.error
         return list({bounce.message.id: bounce.message for bounce in bounces}.values())
 

@@ -39,3 +39,8 @@ class QueueFull(OverLimit):
 
 class Unavailable(ProxyError):
     """The backend is away. What was asked of it may or may not have happened."""
+
+
+def may_pass(error: ProxyError | None) -> bool:
+    """Whether it is the backend that is away or out of room, so that a later try may succeed."""
+    return isinstance(error, Unavailable | OverLimit) and not isinstance(error, QueueFull)

@@ -165,7 +165,7 @@ class Housekeeper:
         if not link.backend.has_native_clients:
             return False
         ours = name in link.supplies
-        info = await link.call(lambda backend: backend.find_queue(name)) or QueueInfo(0)
+        info = await link.find_queue(name) or QueueInfo(0)
         return (info.consumers or 0) > (ours or name in link.supplies)
 
     async def _delete_if_unused(self, name: str) -> None:

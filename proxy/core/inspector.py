@@ -40,7 +40,7 @@ class Inspector:
     async def state(self, name: str) -> QueueState:
         depth: int | None = 0
         for link in self._tenant.placement.declaring:
-            info = await link.call(lambda backend: backend.find_queue(name))
+            info = await link.find_queue(name)
             if info is not None:
                 depth = None if depth is None or info.depth is None else depth + info.depth
         if (queue := self._tenant.queues.get(name)) is None:

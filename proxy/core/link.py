@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import random
 import time
 from collections import Counter
@@ -14,8 +15,9 @@ from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IDelayedCall
 from twisted.python.failure import Failure
 
-from proxy.core.backend import Backend, Bounce, Parcel
-from proxy.core.clock import Signal, cancel, later, shielded, sleep, spawn, within
+from proxy.core.address import QUEUE, is_temporary
+from proxy.core.backend import Backend, Bounce, Parcel, QueueInfo
+from proxy.core.clock import Signal, as_refusal, cancel, later, shielded, sleep, spawn, within
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.replies import NativeReplies
 
@@ -115,13 +117,24 @@ class Link:
 
     async def call(self, request: Callable[[Backend], Awaitable[T]]) -> T:
         """Ask the backend, waiting out an outage for as long as our patience lasts."""
-        return await within(self.patience, self._insist(request), f"backend {self.name}")
+        return await self.retry(lambda: request(self.backend))
 
-    async def _insist(self, request: Callable[[Backend], Awaitable[T]]) -> T:
+    async def retry(self, work: Callable[[], Awaitable[T]]) -> T:
+        """The same for work that needs the backend, and is safe to do again."""
+        return await within(self.patience, self._insist(work), f"backend {self.name}")
+
+    async def find_queue(self, name: str) -> QueueInfo | None:
+        return await self.call(lambda backend: backend.find_queue(name))
+
+    async def wait_out_outage(self) -> None:
+        if not self.connected:
+            await within(self.patience, self.until_connected(), f"backend {self.name}")
+
+    async def _insist(self, work: Callable[[], Awaitable[T]]) -> T:
         while True:
             await self.until_connected()
             try:
-                return await shielded(request(self.backend))
+                return await shielded(work())
             except Unavailable:
                 await sleep(_FIRST_RETRY_SECONDS)
 
@@ -130,16 +143,19 @@ class Link:
         while True:
             try:
                 await self.backend.connect(self._lost)
-            except ProxyError as error:
-                if str(error) != str(self.problem):
-                    log.warning("backend unreachable", extra={**self._fields, "reason": str(error)})
-                self.problem = error
-                self._changed.fire()
+            except Exception as error:
+                self._note("backend unreachable", as_refusal(error))
                 pause = min(pause * 2, _LONGEST_RETRY_SECONDS)
             else:
                 pause = _FIRST_RETRY_SECONDS
                 await self._serve()
             await sleep(pause * random.uniform(0.5, 1))
+
+    def _note(self, event: str, problem: ProxyError) -> None:
+        if str(problem) != str(self.problem):
+            log.warning(event, extra={**self._fields, "reason": str(problem)})
+        self.problem = problem
+        self._changed.fire()
 
     async def _serve(self) -> None:
         log.info("backend connected", extra=self._fields)
@@ -153,8 +169,13 @@ class Link:
                 self._restored = self.connected
             except Unavailable:
                 await sleep(_FIRST_RETRY_SECONDS)
-        self._changed.fire()
+            except Exception as error:
+                self._note("cannot restore subscriptions", as_refusal(error))
+                await sleep(_LONGEST_RETRY_SECONDS)
+        if self._restored:
+            self.problem = None
         self._send_held()
+        self._changed.fire()
         while self.connected:
             await self._changed.wait()
 
@@ -167,9 +188,15 @@ class Link:
             supply.void()
         self._changed.fire()
 
-    def publish(self, parcels: Sequence[Parcel], atomic: bool, answer: Answer) -> None:
-        """Answer with the bounces. An outage holds the batch, or repeats one under way."""
-        batch = _Batch(parcels, atomic, answer, time.monotonic() + self.patience)
+    def publish(
+        self, parcels: Sequence[Parcel], atomic: bool, answer: Answer, patient: bool = False
+    ) -> None:
+        """Answer with the bounces. An outage holds the batch, or repeats one under way.
+
+        A `patient` batch has no deadline.
+        """
+        deadline = math.inf if patient else time.monotonic() + self.patience
+        batch = _Batch(parcels, atomic, answer, deadline)
         self._batches[batch] = None
         if self.retired:
             self._give_up(batch)
@@ -212,12 +239,20 @@ class Link:
                 log.error("unexpected error\n%s", outcome.getTraceback())
                 error = Unavailable("the backend failed; the outcome is unknown")
             outcome = bounce_all(batch.parcels, error)
-        del self._batches[batch]
         if self.balance is not None and not outcome:
             for address, messages in batch.parcels:
-                self.balance[address.key] += len(messages)
+                if address.exchange == QUEUE:
+                    self.count(address.key, len(messages))
+        self._answer(batch, outcome)
+
+    def count(self, queue: str, change: int) -> None:
+        if self.balance is not None and not is_temporary(queue):
+            self.balance[queue] += change
+
+    def _answer(self, batch: _Batch, bounces: list[Bounce]) -> None:
+        del self._batches[batch]
         try:
-            batch.answer(outcome)
+            batch.answer(bounces)
         except Exception:
             log.exception("unexpected error")
 
@@ -228,9 +263,8 @@ class Link:
         self._timer = later(min(1, self.patience), self._check_deadlines) if self._batches else None
 
     def _give_up(self, batch: _Batch) -> None:
-        del self._batches[batch]
         if batch.with_backend:
             # A backend that has stopped answering gets no more, or its buffers would grow for ever.
             self._overdue.add(batch)
         reason = f"backend {self.name} did not confirm in time; the outcome of the send is unknown"
-        batch.answer(bounce_all(batch.parcels, Unavailable(reason)))
+        self._answer(batch, bounce_all(batch.parcels, Unavailable(reason)))

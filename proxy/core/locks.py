@@ -22,20 +22,26 @@ class Locks:
 
     @asynccontextmanager
     async def hold(self, name: str) -> AsyncIterator[None]:
+        await self.acquire(name)
+        try:
+            yield
+        finally:
+            self.release(name)
+
+    async def acquire(self, name: str) -> None:
         if name in self._lines:
             turn: Deferred[None] = Deferred()
             self._lines[name].append(turn)
             await turn
         else:
             self._lines[name] = deque()
-        try:
-            yield
-        finally:
-            if self._lines[name]:
-                # Not at once: a long line would be served on one ever deeper stack.
-                soon(lambda: self._pass_on(name))
-            else:
-                del self._lines[name]
+
+    def release(self, name: str) -> None:
+        if self._lines[name]:
+            # Not at once: a long line would be served on one ever deeper stack.
+            soon(lambda: self._pass_on(name))
+        else:
+            del self._lines[name]
 
     def _pass_on(self, name: str) -> None:
         line = self._lines[name]
@@ -59,6 +65,19 @@ async def leased(store: Store, name: str, seconds: float, rival: str) -> AsyncIt
         yield
     finally:
         await store.release(name)  # even after a time-out, which may have crossed the grant
+
+
+class Lock:
+    """Use it instead of Twisted's `DeferredLock`, which hangs with some hundreds waiting."""
+
+    def __init__(self) -> None:
+        self._locks = Locks()
+
+    async def __aenter__(self) -> None:
+        await self._locks.acquire("")
+
+    async def __aexit__(self, *_: object) -> None:
+        self._locks.release("")
 
 
 class Lease:

@@ -30,14 +30,14 @@ class Mover:
     ) -> None:
         self.moved = 0
         self.problem: ProxyError | None = None
-        self.absent = False  # the source has no such queue
+        self._failure: ProxyError | None = None  # why the source gives no feed
         self._supply = supply
         self._target = target
         self._declare = declare
         self._address = queue_address(supply.queue)
         self._waiting: deque[Delivery] = deque()
         self._under_way = 0
-        self._taken = 0
+        self._taken = self._lost_feeds = 0
         self._budget = _FIRST_WINDOW
         self._paused = self._stopped = False
         self._progress = Signal()
@@ -61,16 +61,26 @@ class Mover:
         give_back(waiting)
         self._progress.fire()
 
+    def try_source_again(self) -> None:
+        """A queue that was missing or forbidden there may be so no longer."""
+        if self._failure is not None and not self._stopped:
+            self._failure = self.problem = None
+            self._supply = self._supply.successor()
+            self._supply.attach(self)
+            self._set_window()
+
     async def drain(self) -> None:
         """Return once all that the source had confirmed before the call is safe on the target."""
-        while not (self.absent or self._stopped):
-            await self._idle()
-            taken, budget = self._taken, self._budget
+        self.try_source_again()
+        await self._idle()
+        while not (isinstance(self._failure, NotFound) or self._stopped):
+            taken, budget, lost_feeds = self._taken, self._budget, self._lost_feeds
             with suppress(NotFound):
                 await self._supply.catch_up()
-            if self._taken - taken < min(budget, self._budget):  # the window did not stop it
+            window_had_room = self._taken - taken < min(budget, self._budget)
+            await self._idle()
+            if window_had_room and lost_feeds == self._lost_feeds:
                 break
-        await self._idle()
 
     async def _idle(self) -> None:
         """Wait for what has been taken so far."""
@@ -96,13 +106,13 @@ class Mover:
         soon(self._carry)
 
     def voided(self) -> None:
+        self._lost_feeds += 1
         self._waiting.clear()
         self._progress.fire()
 
     def failed(self, error: ProxyError) -> None:
-        if isinstance(error, NotFound):
-            self.absent = True
-        else:
+        self._failure = error
+        if not isinstance(error, NotFound):
             self.problem = error
 
     def _carry(self) -> None:
@@ -110,7 +120,8 @@ class Mover:
             batch, self._waiting = list(self._waiting), deque()
             self._under_way += len(batch)
             parcel = (self._address, [each.message for each in batch])
-            self._target.publish([parcel], False, partial(self._stored, batch))
+            # A batch that timed out in an outage would be overtaken by those held behind it.
+            self._target.publish([parcel], False, partial(self._stored, batch), patient=True)
 
     def _stored(self, batch: list[Delivery], bounces: list[Bounce]) -> None:
         self._under_way -= len(batch)

@@ -10,7 +10,7 @@ from twisted.internet.defer import Deferred
 
 from proxy.core.address import TOPIC
 from proxy.core.backend import Bounce
-from proxy.core.clock import Signal, gather, later, soon, spawn
+from proxy.core.clock import Signal, as_refusal, gather, later, soon, spawn
 from proxy.core.errors import ProxyError
 from proxy.core.message import Message, approximate_size
 from proxy.core.publisher import bounce_runs
@@ -157,8 +157,8 @@ class Outbox:
         async def prepare(target: Target) -> None:
             try:
                 await tenant.catalog.prepare(target)
-            except ProxyError as error:
-                errors[target] = error
+            except Exception as error:
+                errors[target] = as_refusal(error)
 
         await gather(map(prepare, dict.fromkeys(targets)))
         if errors:
@@ -199,8 +199,9 @@ class Outbox:
     async def _catch(self, job: _Job, bounces: list[Bounce], lost: list[Message]) -> None:
         try:
             await self._session.tenant.dead_letters.send(lost, "", "unroutable")
-        except ProxyError as error:
-            bounces = bounces + [Bounce(each.destination, each, error) for each in lost]
+        except Exception as error:
+            refusal = as_refusal(error)
+            bounces = bounces + [Bounce(each.destination, each, refusal) for each in lost]
         self._conclude(job, bounces)
 
     def _conclude(self, job: _Job, bounces: list[Bounce]) -> None:

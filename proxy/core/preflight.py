@@ -23,7 +23,7 @@ async def make_plan(
     names = sorted({*catalog.queues, *(listed or ())})
     # Asked before and after, so that a feed that opens or closes meanwhile is not taken for native.
     ours = Counter(name for feeds in await ask_feeds() for name in feeds)
-    found = await gather(source.call(lambda b, name=name: b.find_queue(name)) for name in names)  # type: ignore[misc]
+    found = await gather(map(source.find_queue, names))
     ours |= Counter(name for feeds in await ask_feeds() for name in feeds)
     queues = []
     for name, info in zip(names, found, strict=True):

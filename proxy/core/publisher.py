@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import Deferred, succeed
 from twisted.internet.interfaces import IDelayedCall
 
 from proxy.core.address import NATIVE, QUEUE, RESERVED_PREFIX, TOPIC, Address, is_temporary
 from proxy.core.backend import Bounce, Parcel
-from proxy.core.clock import Signal, cancel, gather, later, now_ms, spawn
-from proxy.core.errors import ProxyError, QueueFull, Unavailable
+from proxy.core.clock import Signal, as_refusal, cancel, deferred, gather, later, now_ms, spawn
+from proxy.core.errors import NotFound, ProxyError, QueueFull, Unavailable
 from proxy.core.link import Answer, Link, bounce_all
 from proxy.core.locks import Locks
 from proxy.core.message import Message
@@ -38,9 +37,7 @@ class _Batch:
         self.runs, self.atomic, self.answer, self.link = runs, atomic, answer, link
         self.parcels: list[Parcel] = []
         self.bounces: list[Bounce] = []
-        self.errands: list[
-            Awaitable[list[Bounce]]
-        ] = []  # whatever does not go straight to the link
+        self.errands: list[Awaitable[list[Bounce]]] = []  # what does not go straight to the link
 
 
 class Publisher:
@@ -100,8 +97,18 @@ class Publisher:
             return
         self._under_way += 1
         batch = _Batch(runs, atomic, answer, self._tenant.placement.writing)
+        try:
+            self._route(batch)
+        except Exception as error:
+            batch.parcels, batch.bounces = [], bounce_runs(runs, as_refusal(error))
+        if batch.parcels:
+            batch.link.publish(batch.parcels, atomic, partial(self._stored, batch))
+        else:
+            self._stored(batch, [])
+
+    def _route(self, batch: _Batch) -> None:
         delayed = []
-        for run in runs:
+        for run in batch.runs:
             target, messages = run
             if target.schedule is not None:
                 delayed.append(run)
@@ -113,10 +120,6 @@ class Publisher:
                 self._to_exchange(batch, target.address, messages)
         if delayed:
             batch.errands.append(self._tenant.scheduler.add(delayed))
-        if batch.parcels:
-            batch.link.publish(batch.parcels, atomic, partial(self._stored, batch))
-        else:
-            self._stored(batch, [])
 
     def _to_exchange(self, batch: _Batch, address: Address, messages: list[Message]) -> None:
         backend = batch.link.backend
@@ -150,7 +153,7 @@ class Publisher:
         if not is_temporary(name):
             tenant.counters.queue_in[name] += len(messages)
         if spec.overflow and refuses_when_full(spec) and not enforced:
-            batch.errands.append(spawn(self._to_bounded(batch.link, address, spec, messages)))
+            batch.errands.append(deferred(self._to_bounded(batch.link, address, spec, messages)))
         else:
             batch.parcels.append((address, messages))
 
@@ -192,7 +195,7 @@ class Publisher:
                 fitting += 1
             bounces = await link.store([(address, messages[:fitting])]) if fitting else []
         if spec.overflow == "reject-publish-dlx" and messages[fitting:]:
-            spawn(self._tenant.dead_letters.send(messages[fitting:], name, "maxlen"))
+            self._tenant.dead_letters.offer(messages[fitting:], name, "maxlen")
         return bounces + bounce_all(
             [(address, messages[fitting:])], QueueFull(f"queue {name} is full")
         )
@@ -204,12 +207,15 @@ class Publisher:
             self._finish(batch)
 
     async def _follow_up(self, batch: _Batch, bounces: list[Bounce]) -> None:
-        if batch.link.retired and bounces:  # the tenant has left a dead backend
-            batch.answer = partial(self._publish_again, batch, bounces, batch.answer)
-        elif bounces:
-            batch.bounces += await self._remake_queues(batch, bounces)
-        for more in await gather(batch.errands):
-            batch.bounces += more
+        try:
+            if batch.link.retired and bounces:  # the tenant has left a dead backend
+                batch.answer = partial(self._publish_again, batch, bounces, batch.answer)
+            elif bounces:
+                batch.bounces += await self._remake_queues(batch, bounces)
+            for more in await gather(batch.errands):
+                batch.bounces += more
+        except Exception as error:
+            batch.bounces = bounce_runs(batch.runs, as_refusal(error))
         self._finish(batch)
 
     def _publish_again(
@@ -225,8 +231,14 @@ class Publisher:
         )
 
     async def _remake_queues(self, batch: _Batch, bounces: list[Bounce]) -> list[Bounce]:
-        """A send to `/queue/` reaches its queue even if that was deleted on the broker."""
+        """A send reaches a queue that we declare, even if that was deleted on the broker."""
+        catalog = self._tenant.catalog
         declared = {target.address for target, _ in batch.runs if target.declare is not None}
+        missing = {b.address for b in bounces if b.error is None and b.address.exchange == QUEUE}
+        for address in missing:
+            batch.link.present.discard(address.key)
+            if catalog.is_ours(address.key) and not is_temporary(address.key):
+                declared.add(address)
         again: dict[Address, list[Message]] = {}
         final = []
         for bounce in bounces:
@@ -234,22 +246,23 @@ class Publisher:
                 again.setdefault(bounce.address, []).append(bounce.message)
             elif bounce.error is not None or bounce.address == bounce.message.destination:
                 final.append(bounce)
-        for address in {
-            b.address for b in bounces if b.error is None and b.address.exchange == QUEUE
-        }:
-            batch.link.present.discard(address.key)
         if not again:
             return final
         self.hold(batch)  # later sends must not overtake these
         try:
             async with self._locks.hold(RESERVED_PREFIX):
-                for address in again:
-                    with suppress(ProxyError):
-                        await self._tenant.catalog.declare_queue(address.key, PLAIN_QUEUE)
-                stored = batch.link.store(list(again.items()))
+                parcels = []
+                for address, messages in again.items():
+                    try:
+                        await catalog.declare_queue(address.key, PLAIN_QUEUE)
+                        parcels.append((address, messages))
+                    except ProxyError as error:
+                        final += bounce_all([(address, messages)], error)
+                stored = batch.link.store(parcels) if parcels else succeed([])
         finally:
             self.release(batch)
-        return final + await stored
+        gone = NotFound("the queue keeps being deleted on the broker")
+        return final + [bounce._replace(error=bounce.error or gone) for bounce in await stored]
 
     def _finish(self, batch: _Batch) -> None:
         self._under_way -= 1

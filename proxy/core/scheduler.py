@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from twisted.internet.defer import DeferredLock
-
 from proxy.core.address import TOPIC, Address
 from proxy.core.backend import Bounce
 from proxy.core.clock import Signal, cancel, later, now_ms, sleep
-from proxy.core.errors import ProxyError, Unavailable
+from proxy.core.errors import ProxyError, Unavailable, may_pass
+from proxy.core.locks import Lock
 from proxy.core.message import Message
 from proxy.core.packing import pack, pack_messages, unpack, unpack_messages
 from proxy.core.publisher import bounce_runs
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 _POLL_MS = 200
 """How soon the leader notices what another proxy has stored."""
 _LONGEST_NAP_MS = 10_000
+_RETRY_MS = 1000
 _END_OF_TIME = 2**62
 
 
@@ -66,7 +66,7 @@ class Scheduler:
     def __init__(self, tenant: Tenant) -> None:
         self._tenant = tenant
         self._subject = f"{tenant.name}/cancel"
-        self._releasing = DeferredLock()
+        self._releasing = Lock()
         self._wake = Signal()
         self._wake_at = 0  # 0 while awake
         self._added = False
@@ -139,13 +139,9 @@ class Scheduler:
     async def _release(self, entries: list[Entry]) -> None:
         tenant, now = self._tenant, now_ms()
         runs: dict[tuple[Address, bool], list[Message]] = {}
-        again, finished = [], []
-        for entry in entries:
-            runs.setdefault((entry.message.destination, entry.declares), []).append(entry.copy(now))
-            if (due := entry.next_due(now)) is None:
-                finished.append(entry.message.id)
-            else:
-                again.append(entry._replace(copies=entry.copies + 1, due=due).stored())
+        copies = [entry.copy(now) for entry in entries]
+        for entry, copy in zip(entries, copies, strict=True):
+            runs.setdefault((copy.destination, entry.declares), []).append(copy)
         bounces = await tenant.publisher.deliver(
             [
                 (Target(address, PLAIN_QUEUE if declares else None), messages)
@@ -155,8 +151,21 @@ class Scheduler:
         for bounce in bounces:
             if isinstance(bounce.error, Unavailable):
                 raise bounce.error
+        held_up = {bounce.message.id for bounce in bounces if may_pass(bounce.error)}
         # A topic with no subscriber is no failure.
-        if lost := [b.message for b in bounces if b.error or b.address.exchange != TOPIC]:
-            await tenant.dead_letters.send(lost, "", "unroutable")
+        failed = [b.message for b in bounces if b.error or b.address.exchange != TOPIC]
+        if lost := [message for message in failed if message.id not in held_up]:
+            try:
+                await tenant.dead_letters.send(lost, "", "unroutable")
+            except ProxyError:
+                held_up.update(message.id for message in lost)
+        again, finished = [], []
+        for entry, copy in zip(entries, copies, strict=True):
+            if copy.id in held_up:
+                again.append(entry._replace(due=now + _RETRY_MS).stored())
+            elif (due := entry.next_due(now)) is None:
+                finished.append(entry.message.id)
+            else:
+                again.append(entry._replace(copies=entry.copies + 1, due=due).stored())
         await tenant.store.put_delayed(tenant.name, again)
         await tenant.store.remove_delayed(tenant.name, finished)

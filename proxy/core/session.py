@@ -52,6 +52,7 @@ class _LateAck(NamedTuple):
 class Session:
     __slots__ = (
         "_closed",
+        "_has_left",
         "_late_acks",
         "_outboxes",
         "_reading",
@@ -85,7 +86,7 @@ class Session:
         self._unconfirmed_bytes = 0
         self._throttled = 0
         self._reading = True
-        self._closed = False
+        self._has_left = self._closed = False
 
     async def claim_client_id(self, client_id: str) -> None:
         refusal = f"client-id {client_id!r} is in use by another connection"
@@ -219,7 +220,7 @@ class Session:
     def _adopt(self, consumer: Consumer, destination: str) -> Consumer:
         self.consumers[consumer] = destination
         self.tenant.subscriptions += 1
-        if self._closed:
+        if self._has_left:
             self.release(consumer)
         return consumer
 
@@ -274,27 +275,39 @@ class Session:
 
     # The end
 
-    def close(self) -> None:
+    def leave(self) -> None:
         """Unacknowledged messages go back. Sends already made still go out."""
+        self._has_left = True
+        for consumer in list(self.consumers):
+            self.release(consumer)
+
+    def close(self) -> None:
+        """Leave, and give up every name. No request may be under way, as it could take another."""
         if not self._closed:
             self._closed = True
-            for consumer in list(self.consumers):
-                self.release(consumer)
+            self.leave()
             spawn(self._clear_up())
 
     async def vacate(self) -> None:
         """Free the names that the client holds. Await it before the last answer to a client that
         takes its leave, as that client may come straight back for them."""
-        with suppress(Unavailable):  # the broker's expiry or the housekeeper sees to the rest
-            if self.client_id is not None:
-                await self.tenant.disclaim(f"client/{self.client_id}", self)
-            await self.drained()
-            await self.access.give_up_queues(temporary=False)
+        with suppress(Unavailable):  # `close` keeps trying
+            await self._free_names()
+
+    async def _free_names(self) -> None:
+        if self.client_id is not None:
+            await self.tenant.disclaim(f"client/{self.client_id}", self)
+        await self.drained()
+        await self.access.give_up_queues(temporary=False)
+
+    async def _free_all(self) -> None:
+        await self._free_names()
+        await self.access.give_up_queues(temporary=True)
 
     async def _clear_up(self) -> None:
         try:
-            await self.vacate()
-            with suppress(Unavailable):
-                await self.access.give_up_queues(temporary=True)
+            await self._free_all()
+        except Unavailable:
+            self.tenant.keep_trying(self._free_all)
         finally:
             self.tenant.session_ended(self)

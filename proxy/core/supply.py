@@ -9,8 +9,8 @@ from operator import attrgetter
 from typing import Protocol
 
 from proxy.core.backend import Delivery, Feed
-from proxy.core.clock import Signal, sleep, soon, spawn, within
-from proxy.core.errors import ProxyError, Unavailable
+from proxy.core.clock import Signal, as_refusal, sleep, soon, spawn, within
+from proxy.core.errors import NotFound, ProxyError, Unavailable
 from proxy.core.link import Link
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ class Supply:
 
     __slots__ = (
         "_changed",
+        "_closed",
         "_closing",
         "_earlier",
         "_error",
@@ -65,7 +66,7 @@ class Supply:
         self._exact_attempts = exact_attempts
         self._feed: Feed | None = None
         self._spare: list[Delivery] = []
-        self._closing = False
+        self._closing = self._closed = False
         self._error: ProxyError | None = None
         self._changed = Signal()
         self._earlier = link.supplies.get(queue)
@@ -80,6 +81,10 @@ class Supply:
         if supply is None or supply._closing:
             supply = cls(link, queue, not shared and not link.backend.has_native_clients)
         return supply
+
+    def successor(self) -> Supply:
+        """For one that has closed."""
+        return Supply(self.link, self.queue, self._exact_attempts)
 
     @property
     def is_closing(self) -> bool:
@@ -130,7 +135,7 @@ class Supply:
         await self.closed()
 
     async def closed(self) -> None:
-        while self._earlier is not self:
+        while not self._closed:
             await self._changed.wait()
 
     def received(self, deliveries: list[Delivery]) -> None:
@@ -172,8 +177,7 @@ class Supply:
 
     def _settled(self, count: int) -> None:
         self.unsettled -= count
-        if self.link.balance is not None:
-            self.link.balance[self.queue] -= count
+        self.link.count(self.queue, -count)
         if self.receiver is None:
             soon(self._close_if_unused)
 
@@ -203,7 +207,7 @@ class Supply:
                 await feed.close()
         finally:
             if self._running:
-                self._closing, self._earlier = True, self
+                self._closing = self._closed = True
                 if self.link.supplies.get(self.queue) is self:
                     del self.link.supplies[self.queue]
                 self._changed.fire()
@@ -216,14 +220,20 @@ class Supply:
         elif self.receiver is None or not self.link.connected:
             await sleep(_RETRY_SECONDS / 4)
         else:
+            taken_for_granted = self.queue in self.link.present
             try:
                 await self.receiver.prepare(self.link)
                 window, epoch = self.window, self.link.epoch
                 feed = await self.link.backend.consume(self.queue, window, self)
             except Unavailable:
                 await sleep(_RETRY_SECONDS)
-            except ProxyError as error:
-                self._closing, self._error = True, error
+            except NotFound as error:
+                # It was deleted on the broker. If it is ours, the next `prepare` makes it again.
+                self.link.present.discard(self.queue)
+                if not taken_for_granted:
+                    self._closing, self._error = True, error
+            except Exception as error:
+                self._closing, self._error = True, as_refusal(error)
             else:
                 if self.link.connected and epoch == self.link.epoch:
                     self._feed, feed.supply = feed, self

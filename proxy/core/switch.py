@@ -12,6 +12,7 @@ import logging
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from proxy.core.clock import Signal, gather, now_ms, sleep, spawn, within
@@ -114,7 +115,7 @@ class Switch:
                         "; ".join(obstacles) + ". Force the switch to go on without them"
                     )
                 await self._adopt_listed(tenant.placement.writing)
-                refused = await link.call(lambda _: tenant.catalog.restore(link, everything=True))
+                refused = await link.retry(partial(tenant.catalog.restore, link, everything=True))
                 for name, error in refused.items():
                     if not force or name in tenant.catalog.queues:
                         raise Conflict(f"{target} cannot hold {name}: {error}")
@@ -130,6 +131,8 @@ class Switch:
             state = self.state
             if state.phase != "linger" or state.source is None:
                 raise Conflict(f"there is no flipped switch to finish; the phase is {state.phase}")
+            if state.turn_back and not force:
+                raise Conflict(f"the switch is turning back to {state.source}")
             source = self._tenant.placement.links[state.source]
             try:
                 if not source.connected:
@@ -138,7 +141,7 @@ class Switch:
             except Unavailable:
                 if not force:
                     raise
-            await self._change(state, phase="settled", source=None, started=None)
+            await self._change(state, phase="settled", source=None, started=None, turn_back=False)
 
     async def abort(self, force: bool = False) -> Stranded:
         """Go on from the source at once, leaving on the target whatever is there."""
@@ -261,7 +264,7 @@ class Switch:
                 await self._changed.wait()
                 continue
             links = self._tenant.placement.links
-            step = getattr(self, "_move" if state.phase == "flip" else f"_{state.phase}")
+            step = {"prepare": self._prepare, "linger": self._linger}.get(state.phase, self._move)
             try:
                 await step(state, links[state.source], links[state.backend])
                 self._problem = None
@@ -271,7 +274,7 @@ class Switch:
                 await sleep(_ROUND_SECONDS)
 
     async def _prepare(self, state: SwitchState, source: Link, target: Link) -> None:
-        await target.call(lambda _: self._tenant.catalog.restore(target, everything=True))
+        await target.retry(partial(self._tenant.catalog.restore, target, everything=True))
         await self._ask("prepare", target=target.name)
         await self._change(state, phase="move")
 
@@ -327,21 +330,45 @@ class Switch:
             with suppress(Unavailable):
                 await within(_LINGER_ROUND_SECONDS, self._changed.wait(), "linger")
 
+    async def _check_unshared(self, source: Link) -> None:
+        """What another reader holds would come back to a queue that nobody carries any more."""
+        await self._cover()
+        await self._ask("drain", flipping=False)  # the movers' own feeds are now open
+        ours = Counter(name for report in await self._ask("report") for name in report)
+        shared = sorted(ours.keys() & self._tenant.catalog.queues.keys())
+        for _ in range(3):  # a feed that is widening may count twice for a moment
+            found = await gather(source.backend.find_queue(name) for name in shared)
+            shared = [
+                name
+                for name, info in zip(shared, found, strict=True)
+                if info and (info.consumers or 0) > ours[name]
+            ]
+            if not shared:
+                return
+            await sleep(_ROUND_SECONDS)
+        raise Conflict(
+            f"another reader on {source.name} may hold messages of {', '.join(shared[:5])}: "
+            "a native consumer, or a dead connection that the broker has yet to notice"
+        )
+
     async def _empty(self, source: Link, force: bool) -> None:
+        if not force:
+            await self._check_unshared(source)
+        await self._adopt_listed(source)
+        await self._cover()
+        await self._ask("finish", force=force)
+        # Only now that it cannot be refused, as native producers rely on the bindings till the end.
         if (exchanges := source.backend.exchanges) is not None:
             # Left there, they would fill queues that nobody reads, and be stale on a way back.
             for binding in list(self._tenant.catalog.bindings.values()):
                 await exchanges.unbind(binding)
-        await self._adopt_listed(source)
-        await self._cover()
-        await self._ask("finish", force=force)
+            await self._ask("drain", flipping=False)
 
     async def _cover(self) -> list[Json]:
         """Start a mover here for each queue that no proxy is carrying."""
         reports = await self._ask("report")
-        for name in self._tenant.catalog.queues.keys() - {
-            name for each in reports for name in each
-        }:
+        carried = {name for report in reports for name in report}
+        for name in self._tenant.catalog.queues.keys() - carried:
             self.carry(name)
         return reports
 
@@ -350,6 +377,7 @@ class Switch:
         for name in await source.call(lambda backend: backend.list_queues()) or ():
             if name not in catalog.queues:
                 await catalog.adopt(name)
+            self._follower.found_on_source(name)
 
 
 async def _progress(name: str, source: Link, reports: list[Json]) -> QueueProgress:

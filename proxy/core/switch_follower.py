@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from twisted.internet.interfaces import IDelayedCall
@@ -82,10 +84,12 @@ class Follower:
         tenant, (source, target) = self._tenant, self._route
         supply = Supply.of(source, name, tenant.store.shared)
 
-        async def declare() -> None:
-            await target.call(lambda _: tenant.catalog.restore_queue(name, target, True))
+        copy = partial(tenant.catalog.copy_queue, name, target)
+        self._movers[name] = Mover(supply, target, partial(target.retry, copy))
 
-        self._movers[name] = Mover(supply, target, declare)
+    def found_on_source(self, name: str) -> None:
+        if name in self._movers:
+            self._movers[name].try_source_again()
 
     def stop_carrying(self, name: str) -> None:
         self._rates.pop(name, None)
@@ -110,7 +114,18 @@ class Follower:
     # What the leader asks of every proxy
 
     async def answer(self, question: Json) -> Json:
-        return await getattr(self, f"_do_{question['do']}")(**question["with"])
+        steps: dict[str, Callable[..., Awaitable[Json]]] = {
+            "prepare": self._do_prepare,
+            "report": self._do_report,
+            "pace": self._do_pace,
+            "hold": self._do_hold,
+            "release": self._do_release,
+            "drain": self._do_drain,
+            "finish": self._do_finish,
+            "feeds": self._do_feeds,
+            "balance": self._do_balance,
+        }
+        return await steps[question["do"]](**question["with"])
 
     async def _do_prepare(self, target: str) -> None:
         tenant = self._tenant
@@ -118,8 +133,9 @@ class Follower:
         if link is None:
             raise Unavailable("a proxy has not heard of the switch yet")
         for name in list(tenant.catalog.temporary):
-            await link.call(lambda _, name=name: tenant.catalog.restore_queue(name, link))  # type: ignore[misc]
-        await link.call(lambda _: tenant.topics.restore(link))
+            if name in tenant.catalog.temporary:  # its connection may have ended meanwhile
+                await link.retry(partial(tenant.catalog.copy_queue, name, link))
+        await link.retry(partial(tenant.topics.restore, link))
 
     async def _do_report(self) -> Json:
         """Its movers. A feed that is still closing comes first, as what it gives back is older."""

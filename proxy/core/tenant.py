@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from twisted.internet.defer import Deferred
 
 from proxy.core.backend import Backend
 from proxy.core.catalog import Catalog
-from proxy.core.clock import Signal, gather, sleep, spawn, within
+from proxy.core.clock import Signal, gather, persevere, sleep, spawn, within
 from proxy.core.counters import Counters
 from proxy.core.deadletters import DeadLetters
 from proxy.core.errors import Locked, NotFound, OverLimit, ProxyError, Unauthorized, Unavailable
@@ -68,7 +69,7 @@ class Tenant:
         self._open_backend = open_backend
         self._leadership: Lease | None = None
         self._claims: dict[str, object] = {}
-        self._tasks: list[Deferred[None]] = []
+        self._tasks: set[Deferred[None]] = set()
         self._watches: list[Callable[[], None]] = []
         self._session_ended = Signal()
         self._stopping = False
@@ -98,9 +99,8 @@ class Tenant:
             self._changed(change)
         await self.switch.resume()
         self._leadership = Lease(self.store, f"{self.name}/lead", self._leadership_changed)
-        self._tasks = [
-            spawn(part.run()) for part in (self.scheduler, self.housekeeper, self.switch)
-        ]
+        for part in (self.scheduler, self.housekeeper, self.switch):
+            self.keep_trying(part.run)
         with suppress(Unavailable):
             await within(_START_SECONDS, self.placement.writing.first_attempt(), "start")
         await self._apply_settings()
@@ -117,11 +117,19 @@ class Tenant:
         await self._apply_settings()
 
     async def _apply_settings(self) -> None:
-        declared = spawn(self._declare_configured())
+        declared = self._start_task(self._declare_configured())
         if self.ready:
             await declared
-        self._tasks = [task for task in self._tasks if not task.called] + [declared]
-        self._tasks.append(spawn(self.switch.follow_settings()))
+        self.keep_trying(self.switch.follow_settings)
+
+    def keep_trying(self, work: Callable[[], Awaitable[None]]) -> None:
+        """In the background, until it ends well or the tenant stops."""
+        if not self._stopping:
+            self._start_task(persevere(work))
+
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> Deferred[None]:
+        self._tasks.add(task := spawn(work))
+        return task.addCallback(lambda _: self._tasks.discard(task))
 
     async def _declare_configured(self) -> None:
         settings, catalog = self.settings, self.catalog
@@ -151,7 +159,7 @@ class Tenant:
             session.client.dismiss(Unavailable("the proxy is shutting down"))
         with suppress(Unavailable):
             await within(_DRAIN_SECONDS if self.ready else 1, self._drained(), "stop")
-        for task in self._tasks:
+        for task in list(self._tasks):
             task.cancel()
         for stop_watching in self._watches:
             stop_watching()

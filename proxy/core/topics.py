@@ -6,6 +6,7 @@ import copy
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from twisted.internet.interfaces import IDelayedCall
@@ -24,7 +25,14 @@ if TYPE_CHECKING:
     from proxy.core.tenant import Tenant
 
 Listener = Callable[[list[Delivery], int, int], None]
-"""Given deliveries, the bytes of their bodies, and the memory that one takes on average."""
+"""Given deliveries, the bytes of their bodies, and the memory that one takes on average.
+
+A delivery's tag is the link that it came over.
+"""
+
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 class _Pattern:
@@ -36,8 +44,8 @@ class _Pattern:
         feed, epoch = self.feeds.get(link, (None, 0))
         return feed if link.connected and epoch == link.epoch else None
 
-    def received(self, messages: list[Message]) -> None:
-        deliveries = [Delivery(message, None, None) for message in messages]
+    def received(self, link: Link, messages: list[Message]) -> None:
+        deliveries = [Delivery(message, None, link) for message in messages]
         size, average = body_bytes(deliveries), approximate_size(messages) // len(messages)
         for listener in list(self.listeners):
             listener(deliveries, size, average)
@@ -61,7 +69,7 @@ class Topics:
             self._tree.add(text, text)
         pattern = self._patterns[text]
         # The feed stays open for it, but what is still on its way is for the earlier listeners.
-        waiting: Listener = lambda *_: None  # noqa: E731
+        waiting = partial(_ignore)  # a listener that equals no other
         pattern.listeners[waiting] = None
         try:
             if feed := pattern.feed_on(placement.writing):
@@ -70,7 +78,7 @@ class Topics:
             pattern.listeners[listener] = None
             links = [each for each in placement.links.values() if each.connected]
             await gather(
-                link.call(lambda _, link=link: self._listen(text, link))  # type: ignore[misc]
+                link.retry(partial(self._listen, text, link))
                 for link in {*links, *placement.declaring}
                 if not pattern.feed_on(link)
             )
@@ -103,7 +111,7 @@ class Topics:
                 pattern.feeds = {
                     each: feed for each, feed in pattern.feeds.items() if not each.retired
                 }
-                feed = await link.backend.listen(text, pattern.received)
+                feed = await link.backend.listen(text, partial(pattern.received, link))
                 pattern.feeds[link] = (feed, epoch)
 
     async def _close(self, text: str, pattern: _Pattern) -> None:
@@ -131,7 +139,7 @@ class Copies:
             self.dispatcher.add(again, body_bytes(again))
 
     def reject(self, deliveries: list[Delivery], fallback: str | None) -> None:
-        spawn(self._tenant.dead_letters.send([each.message for each in deliveries], "", "rejected"))
+        self._tenant.dead_letters.offer([each.message for each in deliveries], "", "rejected")
 
     def consumer_left(self) -> None:
         self.dispatcher.take_first(self.dispatcher.waiting)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from twisted.internet.interfaces import IDelayedCall
 
-from proxy.core.clock import cancel, later, soon, spawn
+from proxy.core.clock import as_refusal, cancel, later, soon, spawn
 from proxy.core.entrance import Entrance
 from proxy.core.errors import Invalid, ProxyError, Unavailable
 from proxy.core.session import Session
@@ -72,6 +72,7 @@ class ClientConnection(ABC):
         "_heartbeat",
         "_intake",
         "_is_lost",
+        "_is_over",
         "_login_timer",
         "_read_size",
         "_reading",
@@ -93,7 +94,7 @@ class ClientConnection(ABC):
         self._intake = intake
         self._session: Session | None = None
         self._heartbeat: Heartbeat | None = None
-        self._busy = self._is_lost = self._said_goodbye = False
+        self._busy = self._is_lost = self._is_over = self._said_goodbye = False
         self._reading = self._session_reads = True
         self._read_size = READ_BYTES
         self._login_timer: IDelayedCall | None = later(
@@ -142,9 +143,9 @@ class ClientConnection(ABC):
             while not (self._busy or self.closing) and (work := self._advance()) is not None:
                 self._busy = True
                 spawn(self._finish(work))
-        except ProxyError as error:
-            self._refuse(error)
-        if self._is_lost and not self._busy:
+        except Exception as error:  # going on past the frame would let a receipt cover it
+            self._refuse(as_refusal(error))
+        if (self._is_lost or self._is_over) and not self._busy:
             self._end()
         elif self._busy or not self._reading:
             self._update_reading()
@@ -152,11 +153,8 @@ class ClientConnection(ABC):
     async def _finish(self, work: Awaitable[None]) -> None:
         try:
             await work
-        except ProxyError as error:
-            self._refuse(error)
-        except Exception:
-            self._refuse(ProxyError("internal error"))
-            raise
+        except Exception as error:
+            self._refuse(as_refusal(error))
         finally:
             self._busy = False
             soon(self._work)
@@ -245,10 +243,11 @@ class ClientConnection(ABC):
         self.line.when_sent(self._end)
 
     def _end(self) -> None:
-        self.closing = self._said_goodbye = True
+        self.closing = self._said_goodbye = self._is_over = True
         self._stop_login_timer()
         if self._heartbeat is not None:
             self._heartbeat.stop()
         self._stop_delivering()
         if self._session is not None:
-            self._session.close()
+            # If a frame is still being worked on, `_work` comes back here afterwards.
+            (self._session.leave if self._busy else self._session.close)()

@@ -2,10 +2,12 @@
 
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
 from tests.support.proxy import wait_until
+from tests.support.stomp import Refused
 
 
 @pytest.fixture
@@ -98,3 +100,23 @@ def test_a_stuck_backend_pauses_the_producer_and_its_heart_beat_deadline(start_p
     while len(seen) <= len(bodies):
         seen[reader.message().body] = None
     assert list(seen) == [b"first", *bodies]
+
+
+def test_the_queues_of_a_client_that_left_in_a_long_outage_go_afterwards(start_proxy, hub):
+    proxy = start_proxy({"limits": {"send_seconds": 0.5}}, url=hub.url, quotas={"destinations": 3})
+    owner = proxy.stomp()
+    owner.send("/queue/other")
+    owner.subscribe("/queue/mine", exclusive="true")
+    owner.subscribe("/temp-queue/r")
+    hub.kill()
+    wait_until(lambda: "backend lost" in proxy.log)
+    owner.disconnect()
+    time.sleep(1.5)  # for the proxy's patience to run out
+    hub.start()
+
+    def can_have_them():
+        with proxy.stomp() as successor, suppress(Refused):
+            successor.subscribe("/queue/mine", exclusive="true")
+            return successor.subscribe("/temp-queue/r")
+
+    wait_until(can_have_them)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from proxy.core.address import QUEUE, Address
 from proxy.core.backend import Delivery
 from proxy.core.consumer import Consumer
 from proxy.core.deadletters import ORIGINAL_DESTINATION
-from proxy.core.errors import ProxyError
+from proxy.core.errors import NotFound, ProxyError
 from proxy.core.message import Message, next_id
 from proxy.frontends.stomp.dialects import Place
 from proxy.frontends.stomp.encoding import encoder_for
@@ -127,8 +128,9 @@ class Outflow:
         if error is None:
             end = Message(next_id(), self._place.address, {"browser": "end"}, b"", text=True)
             self.deliver(consumer, [Delivery(end, None, None)])
-        elif subscription.watchers:  # one queue of a wildcard's many
-            subscription.consumers.remove(consumer)
+        elif subscription.watchers and isinstance(error, NotFound):  # one of a wildcard's queues
+            with suppress(ValueError):  # it may not have finished joining
+                subscription.consumers.remove(consumer)
             subscription.owner.session.stop(consumer)
         else:
             subscription.owner.fail(error, subscription=subscription.id)

@@ -1,0 +1,97 @@
+"""What changes behind a switch's back, or is refused in the middle of one, costs no message."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pika
+import pytest
+
+from tests.support.proxy import wait_until
+from tests.support.steps import EACH, drain, rest
+from tests.switch.operator import Operator
+
+
+@pytest.fixture
+def native(backend_url):
+    with pika.BlockingConnection(pika.URLParameters(backend_url("rabbitmq"))) as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        yield channel
+
+
+def test_a_binding_made_after_the_flip_comes_along_on_the_way_back(start_on):
+    proxy = start_on("rabbitmq", "embedded")
+    operator, client = Operator(proxy), proxy.stomp()
+    client.send("/queue/q", "before")
+    operator.flip("embedded")
+    client.subscribe("/topic/t", {"x-queue-name": "q", "auto-delete": "false"})
+    operator.flip("rabbitmq")
+    client.send("/topic/t", "after")
+    assert rest(client, "/queue/q") == ["before", "after"]
+
+
+def test_a_refused_finish_leaves_the_sources_bindings_alone(start_on, native):
+    proxy = start_on(
+        "rabbitmq",
+        "embedded",
+        queues={"q": {}},
+        exchanges={"x": {"type": "fanout"}},
+        bindings=[{"exchange": "x", "destination": "q"}],
+    )
+    operator, worker = Operator(proxy), proxy.stomp()
+    worker.send("/queue/q", "held")
+    worker.subscribe("/queue/q", ack=EACH)
+    worker.message()
+    operator.flip("embedded")
+    assert "unacknowledged" in operator.ask("/finish").text
+    native.basic_publish(proxy.prefix() + "x", "", b"native", mandatory=True)
+    assert worker.message().text == "native"
+
+
+def test_a_queue_that_appears_on_the_source_after_the_flip_is_carried(start_on, native):
+    proxy = start_on("rabbitmq", "embedded")
+    operator, client = Operator(proxy), proxy.stomp()
+    operator.flip("embedded")
+    client.send("/queue/new", "proxied")
+    wait_until(lambda: operator.status()["queues"])  # its mover finds nothing on the source
+    client.send("/queue/other", "a round later")
+    wait_until(lambda: len(operator.status()["queues"]) == 2)
+    native.queue_declare(proxy.prefix() + "new", durable=True)
+    native.basic_publish("", proxy.prefix() + "new", b"native")
+    operator.finish()
+    assert drain(client, "/queue/new") == ["proxied", "native"]
+
+
+def test_a_durable_subscription_gets_a_native_message_from_the_source_once(start_on, native):
+    proxy = start_on("rabbitmq", "kafka")
+    operator, client = Operator(proxy), proxy.stomp()
+    client.subscribe("/topic/t", {"x-queue-name": "q"})  # RabbitMQ routes; Kafka needs a bridge
+    operator.flip("kafka")
+    client.subscribe("/topic/u", {"x-queue-name": "other"})  # receipted once the bridge is up
+    native.basic_publish(proxy.prefix() + "amq.topic", "t", b"native", mandatory=True)
+    operator.finish()
+    assert rest(client, "/queue/q") == ["native"]
+
+
+def test_order_holds_when_the_target_is_away_for_longer_than_a_send_waits(start_on, private_broker):
+    hub = private_broker("zeromq", arguments=["--timeout", "1"])
+    proxy = start_on("embedded", "hub", urls={"hub": hub.url}, limits={"send_seconds": 5})
+    operator, client = Operator(proxy), proxy.stomp()
+    sent = [f"{number:0200}" for number in range(20_000)]
+    client.send_all("/queue/q", sent)
+    client.send("/queue/slow", "0")
+    operator.do(backend="hub")
+    wait_until(lambda: any(queue["moved"] for queue in operator.status()["queues"]))
+    hub.kill()
+    slow, until = ["0"], time.monotonic() + 6  # the first are overdue by then, and the last not
+
+    def trickle():
+        slow.append(str(len(slow)))
+        client.send("/queue/slow", slow[-1])
+
+    with ThreadPoolExecutor() as pool:
+        wait_until(lambda: trickle() or time.monotonic() > until)
+        back = pool.submit(hub.start)
+        wait_until(lambda: trickle() or (back.done() and proxy.log.count("backend connected") > 2))
+    operator.flipped("hub")
+    assert list(dict.fromkeys(drain(client, "/queue/slow"))) == slow
