@@ -8,14 +8,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from twisted.internet.defer import DeferredLock
-
 from proxy.backends.activemq.connection import Connection, Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Link, Progress, Route
 from proxy.backends.activemq.names import Names, quoted
 from proxy.core.backend import QueueInfo
 from proxy.core.clock import gather, sleep, within
 from proxy.core.errors import Invalid, Unavailable
+from proxy.core.locks import Lock
 from proxy.core.patterns import is_pattern
 from proxy.core.topology import QueueSpec
 from proxy.wire.stomp import encode, unescape
@@ -121,7 +120,7 @@ class Artemis(Flavour):
         await super().attach(link)
         self._management = _Management(link.inbound)
         self._trials: Connection | None = None
-        self._trial_lock = DeferredLock()
+        self._trial_lock = Lock()
         try:
             await self._management.open()
             await self._management.call("getVersion")

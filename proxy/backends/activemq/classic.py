@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from xml.etree import ElementTree
 
-from twisted.internet.defer import DeferredLock
-
 from proxy.backends.activemq.connection import Connection, Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Link, Progress, Route
 from proxy.backends.activemq.names import Names, quoted
 from proxy.core.backend import QueueInfo
 from proxy.core.errors import Invalid, Unavailable
+from proxy.core.locks import Lock
 from proxy.core.topology import QueueSpec
 from proxy.wire.stomp import unescape
 
@@ -57,7 +56,7 @@ class _Advisories:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._lock = DeferredLock()
+        self._lock = Lock()
         self._connection: Connection | None = None
         self._inbox = Inbox(self._arrived)
         self._heard = False

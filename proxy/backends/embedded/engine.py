@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from twisted.internet.defer import Deferred, DeferredLock, fail, succeed
+from twisted.internet.defer import Deferred, fail, succeed
 
 from proxy.backends.embedded.database import Database, SavedQueue
 from proxy.backends.embedded.journal import Account, Journal
@@ -18,6 +18,7 @@ from proxy.backends.embedded.topics import Listener, Post, Topics
 from proxy.core.address import QUEUE, TOPIC, Address, is_temporary
 from proxy.core.backend import Backend, Bounce, Parcel, QueueInfo, QueueReader, TopicFeed
 from proxy.core.errors import NotFound, OverLimit, ProxyError, Unavailable
+from proxy.core.locks import Lock
 from proxy.core.message import Message
 from proxy.core.packing import pack_messages
 from proxy.core.topology import QueueSpec
@@ -184,7 +185,7 @@ class Engine(Backend):
         self._disk_limit = disk_limit
         self._memory_bytes = memory_bytes
         self._opened: _Broker | None = None
-        self._changing = DeferredLock()
+        self._changing = Lock()
 
     @property
     def _broker(self) -> _Broker:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import logging
 import time
 
-from twisted.internet.defer import DeferredLock
-
 from proxy.backends.kafka.catalog import Catalog
 from proxy.backends.kafka.claims import Claims
 from proxy.backends.kafka.cluster import Cluster, Commit, Topic
@@ -14,6 +12,7 @@ from proxy.backends.kafka.link import Link
 from proxy.backends.kafka.progress import Progress
 from proxy.core import clock
 from proxy.core.errors import ProxyError, Unavailable
+from proxy.core.locks import Lock
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +40,8 @@ class Ledger:
         self._claims = claims
         self._uncommitted: set[Account] = set()
         self._untrimmed: dict[Topic, Account] = {}
-        self._committing = DeferredLock()
-        self.trimming = DeferredLock()
+        self._committing = Lock()
+        self.trimming = Lock()
         """Held while a topic is deleted, so that no trim can hit its successor."""
         self._changes = clock.Signal()
         self._renewal_due = time.monotonic()

@@ -3,8 +3,6 @@
 from contextlib import suppress
 from typing import Any
 
-from twisted.internet.defer import DeferredLock
-
 from proxy.backends.rabbitmq.connection import Channel
 from proxy.backends.rabbitmq.inflow import Inflow
 from proxy.backends.rabbitmq.messages import Translator
@@ -12,6 +10,7 @@ from proxy.backends.rabbitmq.upkeep import CountedDelivery, Upkeep
 from proxy.core.backend import Delivery, Feed, QueueReader
 from proxy.core.clock import Signal, cancel, later, soon, spawn
 from proxy.core.errors import ProxyError, Unavailable
+from proxy.core.locks import Lock
 from proxy.wire.amqp import ack_frame, spec
 
 _ACK_DELAY_SECONDS = 0.02
@@ -41,7 +40,7 @@ class QueueFeed(Inflow, Feed):
         self._changing = True
         self._changed = Signal()
         self._closing = False
-        self._closing_lock = DeferredLock()
+        self._closing_lock = Lock()
         self._out: dict[int, CountedDelivery] = {}
         self._settled: list[int] = []  # tags that the broker has not been told of
         self._lowest_unsettled = 1

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 
 import zmq
-from twisted.internet.defer import DeferredLock
 
 from proxy.backends.zeromq.curve import SocketOptions
 from proxy.backends.zeromq.hub import Listeners
@@ -27,6 +26,7 @@ from proxy.core.address import (
 from proxy.core.backend import Delivery, Feed, Parcel
 from proxy.core.clock import later, sleep, spawn
 from proxy.core.errors import ProxyError, Unavailable
+from proxy.core.locks import Lock
 from proxy.core.message import Headers, Message
 from proxy.core.topology import PLAIN_QUEUE
 
@@ -156,7 +156,7 @@ class QueueOut(_QueuePort):
         self._peers = 0
         self._feed: Feed | None = None
         self._unsent: deque[tuple[Delivery, Frames]] = deque()
-        self._adjusting = DeferredLock()
+        self._adjusting = Lock()
 
     def received(self, deliveries: list[Delivery]) -> None:
         self._unsent += [(each, self._write(each.message)) for each in deliveries]
