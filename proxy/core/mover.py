@@ -74,10 +74,12 @@ class Mover:
         self.try_source_again()
         await self._idle()
         while not (isinstance(self._failure, NotFound) or self._stopped):
-            taken, budget, lost_feeds = self._taken, self._budget, self._lost_feeds
+            self._set_window()
+            # What is still being carried fills the window just as new arrivals do.
+            done, budget, lost_feeds = self._taken - self.carrying, self._budget, self._lost_feeds
             with suppress(NotFound):
                 await self._supply.catch_up()
-            window_had_room = self._taken - taken < min(budget, self._budget)
+            window_had_room = self._taken - done < min(budget, self._budget)
             await self._idle()
             if window_had_room and lost_feeds == self._lost_feeds:
                 break
