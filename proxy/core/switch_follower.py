@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from twisted.internet.interfaces import IDelayedCall
 
@@ -30,11 +30,21 @@ class Follower:
     def __init__(self, tenant: Tenant) -> None:
         self.probes: dict[str, Link] = {}  # links opened for a preflight
         self._tenant = tenant
+        self._subject = f"{tenant.name}/switch"
         self._route: tuple[Link, Link] | None = None  # while queues are being carried
         self._movers: dict[str, Mover] = {}
         self._hold: IDelayedCall | None = None
         self._pace: IDelayedCall | None = None
         self._rates: dict[str, tuple[float, int, float]] = {}  # when, moved by then, per second
+
+    def start(self) -> None:
+        self._tenant.store.answer(self._subject, self._answer)
+
+    async def stop(self) -> None:
+        self._tenant.store.answer(self._subject, None)
+        self._stop_movers()
+        cancel(self._pace)
+        await gather(link.stop() for link in list(self.probes.values()))
 
     def follow(self, state: SwitchState) -> None:
         """Point sends, subscribers and movers as the phase has it. Takes no time, so that no
@@ -48,7 +58,7 @@ class Follower:
         placement.declaring = [source, target] if before_flip else [target]
         route = (source, target) if state.phase in ("move", "flip", "linger") else None
         if route != self._route:
-            self.stop()
+            self._stop_movers()
             self._route = route
         if state.phase == "prepare":
             source.balance, target.balance = None, Counter()
@@ -96,7 +106,7 @@ class Follower:
         if (mover := self._movers.pop(name, None)) is not None:
             mover.stop()
 
-    def stop(self) -> None:
+    def _stop_movers(self) -> None:
         for name in list(self._movers):
             self.stop_carrying(name)
         self._route = None
@@ -113,7 +123,10 @@ class Follower:
 
     # What the leader asks of every proxy
 
-    async def answer(self, question: Json) -> Json:
+    async def ask_all(self, step: str, **arguments: Any) -> list[Json]:
+        return await self._tenant.store.ask(self._subject, {"do": step, "with": arguments})
+
+    async def _answer(self, question: Json) -> Json:
         steps: dict[str, Callable[..., Awaitable[Json]]] = {
             "prepare": self._do_prepare,
             "report": self._do_report,

@@ -99,7 +99,7 @@ class Tenant:
             self._changed(change)
         await self.switch.resume()
         self._leadership = Lease(self.store, f"{self.name}/lead", self._leadership_changed)
-        for part in (self.scheduler, self.housekeeper, self.switch):
+        for part in (self.scheduler, self.housekeeper, self.switch.leader):
             self.keep_trying(part.run)
         with suppress(Unavailable):
             await within(_START_SECONDS, self.placement.writing.first_attempt(), "start")

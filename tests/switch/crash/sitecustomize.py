@@ -11,4 +11,4 @@ def crash_in_phase(record):
     return True
 
 
-logging.getLogger("proxy.core.switch").addFilter(crash_in_phase)
+logging.getLogger("proxy.core.switch_record").addFilter(crash_in_phase)
