@@ -173,8 +173,11 @@ class Catalog:
     async def declare_queue(self, name: str, spec: QueueSpec, strict: bool = False) -> None:
         """Unless `strict`, only the arguments that `spec` gives must agree with the queue's."""
         await self._tenant.housekeeper.settled(name)
-        links = self._tenant.placement.declaring
+        placement = self._tenant.placement
+        if any(name not in link.present for link in placement.declaring):
+            await placement.wait_out_outage()
         async with self._locks.hold(name):
+            links = placement.declaring
             known = self.queues.get(name)
             if known and known.spec and (conflict := _conflict(name, known.spec, spec, strict)):
                 if await self._is_on_broker(name) or not links[0].backend.enforces_arguments:
@@ -246,8 +249,11 @@ class Catalog:
         if known is not None and known.spec is not None:
             await self.declare_queue(name, known.spec)
             return True
+        if is_temporary(name):
+            return False
+        await self._tenant.placement.writing.wait_out_outage()
         async with self._locks.hold(name):  # or we might adopt one that is being deleted
-            if is_temporary(name) or not await self._is_on_broker(name):
+            if not await self._is_on_broker(name):
                 return False
             await self.adopt(name)
             self._tenant.placement.writing.present.add(name)
@@ -265,9 +271,8 @@ class Catalog:
 
     async def delete_queue(self, name: str, only_if: Callable[[], bool] = lambda: True) -> None:
         placement = self._tenant.placement
+        await placement.wait_out_outage()  # rather than forget a queue that is still there
         async with self._locks.hold(name):
-            for link in placement.declaring:  # rather than forget a queue that is still there
-                await link.wait_out_outage()
             if not only_if():
                 return
             bindings = self.bindings_to(name)

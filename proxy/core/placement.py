@@ -17,6 +17,11 @@ class Placement:
         self.links: dict[str, Link] = {}
         self.declaring: list[Link] = []  # where queues, exchanges and bindings must exist
 
+    async def wait_out_outage(self) -> None:
+        """Call it before taking a lock, or each in line would use up its patience in turn."""
+        for link in self.declaring:
+            await link.wait_out_outage()
+
     async def everywhere(self, request: Callable[[Backend], Awaitable[object]]) -> None:
         """Ask the backends in use, and the one being left if it answers."""
         links = [link for link in self.links.values() if link.connected or link in self.declaring]

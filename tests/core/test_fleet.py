@@ -114,3 +114,13 @@ def test_an_auto_delete_queue_stays_while_any_proxy_has_a_consumer(fleet):
     wait_until(
         lambda: [each["name"] for each in httpx.get(url, headers=headers).json()] == ["other"]
     )
+
+
+def test_a_proxy_that_was_given_up_sends_nothing_before_it_has_caught_up(fleet):
+    subscriber, sender = (proxy.stomp() for proxy in fleet)
+    sender.send("/exchange/amq.direct/key", "before the binding")
+    fleet[1].freeze()
+    subscriber.subscribe("/exchange/amq.direct/key")  # receipted once the other is taken for dead
+    sender.send("/exchange/amq.direct/key", "after", wait=False)
+    fleet[1].thaw()
+    assert subscriber.message().text == "after"

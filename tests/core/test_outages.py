@@ -120,3 +120,31 @@ def test_the_queues_of_a_client_that_left_in_a_long_outage_go_afterwards(start_p
             return successor.subscribe("/temp-queue/r")
 
     wait_until(can_have_them)
+
+
+def test_senders_to_one_new_queue_wait_out_their_deadlines_side_by_side(start_proxy, hub):
+    proxy = start_proxy({"limits": {"send_seconds": 1}}, url=hub.url)
+    senders = [proxy.stomp() for _ in range(12)]
+    hub.kill()
+    wait_until(lambda: "backend lost" in proxy.log)
+    started = time.monotonic()
+    for number, sender in enumerate(senders):
+        sender.send("/queue/new" if number % 2 else "/amq/queue/other", wait=False, receipt="r")
+    for sender in senders:
+        assert sender.error()["receipt-id"] == "r"
+    assert time.monotonic() - started < 4
+
+
+def test_a_queue_made_for_a_client_that_fell_silent_meanwhile_is_not_kept(start_proxy, hub):
+    proxy = start_proxy(url=hub.url)
+    owner = proxy.stomp(heart_beat="250,0")
+    hub.kill()
+    owner.subscribe("/queue/mine", exclusive="true", wait=False)
+    assert "heart-beat" in owner.error().reason
+    hub.start()
+
+    def can_have_it():
+        with proxy.stomp() as successor, suppress(Refused):
+            return successor.subscribe("/queue/mine", exclusive="true")
+
+    wait_until(can_have_it)
