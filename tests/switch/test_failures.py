@@ -6,6 +6,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.faults.relay import Relay
 from tests.support.proxy import wait_until
 from tests.switch.operator import Operator
 
@@ -120,3 +121,21 @@ def test_another_proxy_takes_over_from_a_leader_that_dies(start_on, control_stor
     client.send("/queue/q", "meanwhile")
     operator.flipped("zeromq")
     assert_whole(other, [*BACKLOG, "meanwhile"], MOVER_WINDOW)
+
+
+def test_it_is_not_finished_while_the_source_deals_to_a_dead_connection(start_on, private_broker):
+    hub = private_broker("zeromq", extra_ports=["relay"], arguments=["--timeout", "60"])
+    with Relay(hub.ports["relay"], hub.ports["hub"]) as relay:
+        url = f"zeromq://127.0.0.1:{hub.ports['relay']}"
+        proxy = start_on("hub", "embedded", urls={"hub": url})
+        operator, worker = Operator(proxy), proxy.stomp()
+        worker.send("/queue/q", "held")
+        worker.subscribe("/queue/q", ack="client")
+        worker.message()
+        operator.flip("embedded")
+        with relay.half_open():
+            wait_until(lambda: proxy.log.count("backend connected") == 3)
+            assert "another reader" in operator.ask("/finish").text
+        hub.restart()
+        operator.finish()
+    assert worker.message().text == "held"
