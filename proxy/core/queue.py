@@ -35,6 +35,23 @@ _LINGER_SECONDS = 1
 
 
 class Queue:
+    __slots__ = (
+        "_grouped",
+        "_lease",
+        "_linger",
+        "_lookahead",
+        "_retired",
+        "_rules",
+        "_shortcut",
+        "_supply",
+        "_temporary",
+        "_tenant",
+        "_was_blocked",
+        "dispatcher",
+        "name",
+        "swept",
+    )
+
     def __init__(self, name: str, tenant: Tenant) -> None:
         self.name = name
         self.dispatcher = Dispatcher(tenant.counters, self._dealt)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from proxy.core.clock import cancel, later
 
-_TICKS = 2.2
+_TICKS = 2.5
 """To an interval. A beat follows one whole tick of silence, so it is never late."""
 _SHARERS = 64
 

@@ -1,6 +1,7 @@
 """A queue's feed: a channel of its own, with one consumer."""
 
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from proxy.backends.rabbitmq.connection import Channel
@@ -15,6 +16,7 @@ from proxy.wire.amqp import ack_frame, spec
 
 _ACK_DELAY_SECONDS = 0.02
 _LARGE_BYTES = 32 * 1024
+_returns = attrgetter("returns")
 WORN_SECONDS = 600
 """Twice this is within RabbitMQ's usual consumer timeout, which would give the window back."""
 
@@ -127,7 +129,7 @@ class QueueFeed(Inflow, Feed):
         count = min(len(self._arrived), self._window - len(self._out))
         if count > 0 and not self._closing and self._channel.error is None:
             deliveries = self._take(count)
-            if self._wear_timer is None:
+            if self._wear_timer is None and any(map(_returns, deliveries)):
                 self._wear_timer = later(WORN_SECONDS, self._check_wear, self._handed_over)
             self._reader.received(deliveries)
 
