@@ -1,9 +1,10 @@
-"""Has thread pools start at their full size, so that their growing is not taken for a leak."""
+"""Starts at once the threads that would come on demand, so that none is taken for a leak."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from twisted.python.threadpool import ThreadPool
+from zmq.utils import garbage
 
 _make_executor, _start_pool = ThreadPoolExecutor.__init__, ThreadPool.start
 
@@ -21,3 +22,4 @@ def _start_full_pool(pool):
 
 
 ThreadPoolExecutor.__init__, ThreadPool.start = _make_full_executor, _start_full_pool
+garbage.gc.start()  # pyzmq does this for the first large frame
