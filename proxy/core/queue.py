@@ -148,6 +148,8 @@ class Queue:
         link, spec = tenant.placement.reading, tenant.catalog.spec(self.name)
         if self._supply is not None and self._supply.link is not link:
             self.let_go_of_feed()
+        if link.backend.enforces_arguments:  # since a switch; it cannot drop what we would hold
+            self.swept = False
         lingering = self._linger is not None and self._linger.active()
         if not (dispatcher.consumers or self._lookahead or self.swept or self._temporary):
             if not lingering:
