@@ -267,16 +267,6 @@ def test_any_name_is_one_plain_destination_and_reads_back(flavour, name, prefix)
     assert all(word and word == word.strip() for word in physical.split("."))
 
 
-class ShippedClassic(launchers.ActiveMQ):
-    """With the libraries that the distribution has for showing advisories to STOMP clients."""
-
-    artifacts = (*launchers.ActiveMQ.artifacts, "com.thoughtworks.xstream:xstream:1.4.21")
-
-    @classmethod
-    def jars(cls):
-        return launchers.fetch.maven_jars("activemq-shipped", cls.artifacts)
-
-
 LOGIN_MODULE = """activemq {
   org.apache.activemq.artemis.spi.core.security.jaas.PropertiesLoginModule required
   org.apache.activemq.jaas.properties.user="users" org.apache.activemq.jaas.properties.role="roles";
@@ -308,7 +298,7 @@ def guarded(backend, secrets_folder):
     if backend == "activemq":
         options = [f"-Djavax.net.ssl.keyStore={store}", "-Djavax.net.ssl.keyStorePassword=secret"]
         listener = "stomp+ssl://127.0.0.1:$tls"
-        broker = ShippedClassic(extra_ports=["tls"], listeners=[listener], java_options=options)
+        broker = launchers.ActiveMQ(extra_ports=["tls"], listeners=[listener], java_options=options)
     else:
         tls = f"sslEnabled=true;keyStorePath={store};keyStorePassword=secret"
         rules = {f"securityRoles.#.staff.{right}": "true" for right in RIGHTS}

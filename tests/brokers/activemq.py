@@ -53,6 +53,7 @@ class ActiveMQ(_JmsBroker):
         "org.apache.activemq:activemq-broker:6.3.3",
         "org.apache.activemq:activemq-stomp:6.3.3",
         "org.apache.activemq:activemq-kahadb-store:6.3.3",
+        "com.thoughtworks.xstream:xstream:1.4.21",  # as shipped; without it STOMP gets no advisory
         LOGGER,
     )
 
