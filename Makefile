@@ -9,7 +9,7 @@ run: .venv/installed
 	$(BIN)/mqproxy run $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 4 $(ARGS)
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.faults.soak $(SEED:%=--seed %) $(FAULTS:%=--faults %) $(BACKEND:%=--backend %)

@@ -4,6 +4,10 @@ import ctypes
 import gc
 import platform
 import resource
+from collections.abc import Callable
+from typing import Any
+
+from twisted.python import log
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 32 * 1024 * 1024
@@ -16,8 +20,19 @@ def raise_open_files_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def tune_memory() -> None:
+def tune() -> None:
     """Call once start-up is over."""
+    _tune_memory()
+    # Around each socket event the reactor sets up a log prefix, which our logs never show. That
+    # takes as long as parsing a frame and writing its answer.
+    log.callWithLogger = _call_plainly
+
+
+def _call_plainly(logger: Any, func: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+    return func(*args, **kw)
+
+
+def _tune_memory() -> None:
     # A batch makes thousands of objects that die together by reference count. At Python's
     # threshold of 700 the collector would walk each of them for nothing.
     gc.collect()

@@ -1,8 +1,10 @@
 """Time and turns: the one place where the core touches the reactor."""
 
 import logging
+import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 from twisted.internet import defer, task
@@ -16,10 +18,12 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _MAX_ROUNDS = 8
-_due: dict[Callable[[], object], None] = {}
-_turn_requested = False
+_AWAKE_SECONDS = 0.00015
+"""Waking from a sleep costs more than a message does. So while work comes at least this often, the
+reactor keeps polling for this long after each turn, giving way to any other process."""
 
 
+@cache
 def reactor() -> Any:
     """Imported late, because importing installs one and twistd wants to choose."""
     from twisted.internet import reactor
@@ -45,33 +49,49 @@ def sleep(seconds: float) -> Deferred[None]:
     return task.deferLater(reactor(), seconds)
 
 
-def soon(callback: Callable[[], object]) -> None:
-    """Call once, however often asked, after the sockets that are ready have been read.
+class _Turns:
+    """Work that waits until the sockets that are ready have been read."""
 
-    This is what turns many small events into one batch.
-    """
-    global _turn_requested
-    _due[callback] = None
-    if not _turn_requested:
-        _turn_requested = True
-        later(0, _end_turn)
+    def __init__(self) -> None:
+        self._due: dict[Callable[[], object], None] = {}
+        self._requested = False
+        self._worked_at = self._awake_until = 0.0
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        """Call once, however often asked. This is what turns many small events into one batch."""
+        self._due[callback] = None
+        if not self._requested:
+            self._requested = True
+            later(0, self._end)
+
+    def _end(self) -> None:
+        now = time.monotonic()
+        if self._due:
+            brisk = now - self._worked_at < _AWAKE_SECONDS
+            self._work()
+            now = self._worked_at = time.monotonic()
+            self._awake_until = now + _AWAKE_SECONDS if brisk else 0
+        else:
+            os.sched_yield()
+        self._requested = bool(self._due) or now < self._awake_until
+        if self._requested:
+            later(0, self._end)
+
+    def _work(self) -> None:
+        due = self._due
+        # Work that keeps making work must still let the sockets have their turn.
+        for _ in range(_MAX_ROUNDS):
+            for callback in list(due):
+                del due[callback]
+                try:
+                    callback()
+                except Exception:
+                    log.exception("unexpected error")
+            if not due:
+                break
 
 
-def _end_turn() -> None:
-    global _turn_requested
-    # Work that keeps making work must still let the sockets have their turn.
-    for _ in range(_MAX_ROUNDS):
-        callbacks = list(_due)
-        for callback in callbacks:
-            del _due[callback]
-            try:
-                callback()
-            except Exception:
-                log.exception("unexpected error")
-        if not _due:
-            _turn_requested = False
-            return
-    later(0, _end_turn)
+soon = _Turns().soon
 
 
 def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:

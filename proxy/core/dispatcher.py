@@ -6,6 +6,7 @@ import bisect
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 from proxy.core.backend import Delivery
 from proxy.core.clock import as_refusal, now_ms, soon
@@ -16,11 +17,12 @@ from proxy.core.supply import by_rank
 
 _GROUP_BUCKETS = 4096
 _UNKNOWN_SIZE = 16 * 1024 * 1024
+_body = attrgetter("message.body")
 _turns = itertools.count(1)
 
 
 def body_bytes(deliveries: Iterable[Delivery]) -> int:
-    return sum([len(delivery.message.body) for delivery in deliveries])
+    return sum(map(len, map(_body, deliveries)))
 
 
 class Dispatcher:
@@ -196,9 +198,10 @@ class Dispatcher:
                 turn += 1
         del ready[:taken]
         self._turn = turn
-        hands = [(consumer, consumer.hand) for consumer in served]
-        for consumer, hand in hands:
-            consumer.hand = []
+        hands = []
+        for consumer in served:
+            hand, consumer.hand = consumer.hand, []
+            hands.append((consumer, hand))
             consumer.held.update(self._took(hand))
             self.held += len(hand)
             self._counters.delivered += len(hand)

@@ -6,6 +6,7 @@ import itertools
 import json
 import secrets
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from proxy.core.address import Address
@@ -59,6 +60,8 @@ GROUP_SEQUENCE = "JMSXGroupSeq"
 OWN_PREFIX = "mqproxy-"
 """Starts the headers that the proxy keeps on a broker. Clients neither see nor set them."""
 
+_OBJECT_BYTES = 450
+_body = attrgetter("body")
 _ID_PREFIX = "mqp-"
 next_id = map(f"{_ID_PREFIX}{secrets.token_hex(6)}-".__add__, map(str, itertools.count(1))).__next__
 
@@ -91,10 +94,17 @@ class Message:
         return not self.id.startswith(_ID_PREFIX)
 
 
+def overhead(message: Message) -> int:
+    """Roughly the bytes of memory that it takes beside its body."""
+    try:
+        return _OBJECT_BYTES + len("".join([*message.headers, *message.headers.values()]))
+    except TypeError:
+        return _OBJECT_BYTES + len(str(message.headers))
+
+
 def approximate_size(messages: list[Message]) -> int:
     """Bytes of memory, taking the last message's headers as typical."""
-    overhead = 400 + len(str(messages[-1].headers))
-    return sum([len(message.body) for message in messages]) + overhead * len(messages)
+    return sum(map(len, map(_body, messages))) + overhead(messages[-1]) * len(messages)
 
 
 def plain(value: Value) -> Any:

@@ -36,8 +36,10 @@ class _Job:
     def __init__(self, runs: list[Run], atomic: bool = False) -> None:
         self.runs = runs
         self.atomic = atomic
-        self.count = sum([len(messages) for _, messages in runs])
-        self.size = sum([approximate_size(messages) for _, messages in runs])
+        self.count = self.size = 0
+        for _, messages in runs:
+            self.count += len(messages)
+            self.size += approximate_size(messages)
         self.bounces: list[Bounce] | None = None  # None until it is answered
 
     def split_off(self, count: int) -> _Job:
@@ -185,9 +187,8 @@ class Outbox:
         self._answered(job, bounces + bounce_runs(runs[good:], error))
 
     def _answered(self, job: _Job, bounces: list[Bounce]) -> None:
-        tenant = self._session.tenant
-        unrouted = [bounce.message for bounce in bounces if bounce.error is None]
-        if unrouted and job.bounces is None:
+        if bounces and (unrouted := [each.message for each in bounces if each.error is None]):
+            tenant = self._session.tenant
             tenant.counters.unrouted += len(unrouted)
             # A topic with no subscriber is no failure.
             lost = [message for message in unrouted if message.destination.exchange != TOPIC]

@@ -18,7 +18,7 @@ from proxy.core.dispatcher import Dispatcher, body_bytes
 from proxy.core.errors import Forbidden, NotFound, ProxyError, Unavailable
 from proxy.core.link import Link
 from proxy.core.locks import Lease
-from proxy.core.message import GROUP, Message, approximate_size
+from proxy.core.message import GROUP, Message, overhead
 from proxy.core.rules import Rules
 from proxy.core.settings import MIB
 from proxy.core.supply import MAX_WINDOW, Supply, by_rank, give_back, is_current, settle
@@ -225,14 +225,14 @@ class Queue:
         await self._tenant.catalog.restore_queue(self.name, link)
 
     def received(self, deliveries: list[Delivery]) -> None:
-        messages = [delivery.message for delivery in deliveries]
-        if self.dispatcher.note_size(approximate_size(messages) // len(messages)):
+        size = body_bytes(deliveries)
+        if self.dispatcher.note_size(size // len(deliveries) + overhead(deliveries[-1].message)):
             soon(self.review)
         if self._rules is not None:
             self._rules.admit(deliveries)
-        self.dispatcher.add(deliveries, body_bytes(deliveries))
+        self.dispatcher.add(deliveries, size)
         unleased = self._tenant.store.shared and not self._grouped
-        if unleased and any(GROUP in message.headers for message in messages):
+        if unleased and any(GROUP in each.message.headers for each in deliveries):
             self._grouped = True
             self.review()
 

@@ -137,7 +137,12 @@ class Scheduler:
                     cancel(alarm)
 
     async def _release(self, entries: list[Entry]) -> None:
-        tenant, now = self._tenant, now_ms()
+        tenant, allowed = self._tenant, 0
+        while not allowed:  # Or one send with a million repeats would get round the quota.
+            allowed, pause = tenant.rate.take(len(entries), whole=False)
+            if not allowed:
+                await sleep(pause)
+        entries, now = entries[:allowed], now_ms()
         runs: dict[tuple[Address, bool], list[Message]] = {}
         copies = [entry.copy(now) for entry in entries]
         for entry, copy in zip(entries, copies, strict=True):

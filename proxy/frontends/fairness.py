@@ -9,6 +9,8 @@ import time
 from proxy.net.outlet import READ_BYTES
 
 _SHORT_READ_BYTES = 4096
+_LONG_READ_BYTES = 4 * READ_BYTES
+_LARGE_FRAME_BYTES = 16 * 1024
 _PERIOD_SECONDS = 0.5
 _LIGHT_BYTES = 1024 * 1024
 """In a period."""
@@ -30,4 +32,4 @@ class Fairness:
             self._read[tenant] = self._read.get(tenant, 0) + just_read
         if len(self._light) > (tenant in self._light):
             return min(max(unfinished, _SHORT_READ_BYTES), READ_BYTES)
-        return READ_BYTES
+        return _LONG_READ_BYTES if unfinished > _LARGE_FRAME_BYTES else READ_BYTES

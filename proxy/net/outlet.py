@@ -9,7 +9,7 @@ from twisted.internet.abstract import FileDescriptor
 from proxy.core.clock import cancel, later, soon
 
 READ_BYTES = 256 * 1024
-_WRITE_BYTES = 256 * 1024
+_WRITE_BYTES = 1024 * 1024
 _WAKE_UP_BYTES = 4096
 _LINGER_SECONDS = 10
 

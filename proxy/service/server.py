@@ -13,7 +13,7 @@ from proxy.config.load import blaming
 from proxy.core.clock import gather, reactor, spawn
 from proxy.core.entrance import LoginThrottle
 from proxy.core.errors import Conflict, Invalid, ProxyError
-from proxy.process import raise_open_files_limit, tune_memory
+from proxy.process import raise_open_files_limit, tune
 from proxy.registry import Registry
 from proxy.service.listeners import Listener
 from proxy.service.logs import configure_logs
@@ -52,7 +52,7 @@ class Server:
                 await self.registry.start()
                 Observer(self.registry).start()
                 self._store.answer(RELOAD, self._on_reload_request)
-                tune_memory()
+                tune()
                 for listener in self._listeners:
                     await listener.start(self.registry, self._throttle)
         log.info("ready", extra={"version": __version__, "proxy": self._store.proxy_id})

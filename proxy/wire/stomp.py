@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TypeAlias
 
 Frame: TypeAlias = tuple[str, dict[str, str], bytes]
@@ -10,16 +11,18 @@ Frame: TypeAlias = tuple[str, dict[str, str], bytes]
 VERSIONS = ("1.0", "1.1", "1.2")
 
 _HANDSHAKE = frozenset({"CONNECT", "STOMP", "CONNECTED"})
+_CR = 13
+_LONG_HEAD = "the headers are over the limit of {} bytes"
 _BLANK_LINES = re.compile(rb"[\r\n]*")
 _HEAD_END = re.compile(rb"\r?\n\r?\n")
 _ESCAPE = re.compile(r"\\.?", re.DOTALL)
-_SPECIAL = re.compile(r"[\\\n\r:\0]")
+_is_special = re.compile(r"[\\\n\r:\0]").search
 _UNESCAPED = {"\\\\": "\\", "\\n": "\n", "\\r": "\r", "\\c": ":"}
 # No version can carry a NUL in a header, nor 1.0 a line end: neither may be left to end the frame.
 _ESCAPES = {
-    "1.0": str.maketrans({"\n": "\\n", "\r": "\\r", "\0": "\ufffd"}),
-    "1.1": str.maketrans({"\\": "\\\\", "\n": "\\n", ":": "\\c", "\0": "\ufffd"}),
-    "1.2": str.maketrans({"\\": "\\\\", "\n": "\\n", ":": "\\c", "\r": "\\r", "\0": "\ufffd"}),
+    "1.0": (("\n", "\\n"), ("\r", "\\r"), ("\0", "\ufffd")),
+    "1.1": (("\\", "\\\\"), ("\n", "\\n"), (":", "\\c"), ("\0", "\ufffd")),
+    "1.2": (("\\", "\\\\"), ("\n", "\\n"), (":", "\\c"), ("\r", "\\r"), ("\0", "\ufffd")),
 }
 
 
@@ -83,29 +86,26 @@ class Parser:
         self._missing = 0
         try:
             while start < size:
-                if data[start] in b"\n\r":
+                if data[start] <= _CR and data[start] in b"\n\r":
                     start = _BLANK_LINES.match(data, start).end()  # type: ignore[union-attr]
                     continue
-                end = find(0, start)
-                head_limit = end if end >= 0 else size
-                head_end = find(b"\n\n", start, head_limit)
+                if (end := find(0, start)) < 0:
+                    end = size
+                head_end = find(b"\n\n", start, end)
                 body_start = head_end + 2
-                head = data[start : head_end if head_end >= 0 else head_limit]
-                if 13 in head and (match := _HEAD_END.search(data, start, head_limit)):
+                if head_end < 0 or _CR in (head := data[start:head_end]):
+                    if (match := _HEAD_END.search(data, start, end)) is None:
+                        self._await_head(end - start, has_ended=end < size)
+                        break
                     head_end, body_start = match.span()
                     head = data[start:head_end]
                     if head.partition(b"\n")[0].endswith(b"\r") or self.version == "1.2":
                         head = head.replace(b"\r\n", b"\n")
-                # An unfinished head may end in three bytes of its blank line.
-                if (head_end if head_end >= 0 else head_limit - 3) - start > header_bytes:
-                    raise FrameError(f"the headers are over the limit of {header_bytes} bytes")
-                if head_end < 0:
-                    if end >= 0:
-                        raise FrameError("the frame has no blank line after its headers")
-                    self._missing = 1
-                    break
+                if head_end - start > header_bytes:
+                    raise FrameError(_LONG_HEAD.format(header_bytes))
 
-                lines = head.decode().split("\n")
+                text = head.decode()
+                lines = text.split("\n")
                 command = lines.pop(0)
                 headers: dict[str, str] = {}
                 for line in lines:
@@ -117,18 +117,18 @@ class Parser:
                         headers[name] = value
                 if len(lines) > header_count:
                     raise FrameError(f"there are more than {header_count} headers", headers)
-                if 92 in head and self.version != "1.0" and command not in _HANDSHAKE:
+                if "\\" in text and self.version != "1.0" and command not in _HANDSHAKE:
                     headers = _unescape_all(headers)
 
                 if "content-length" in headers:
-                    length = headers["content-length"].strip()
-                    if not (length.isdecimal() and len(length) < 20):
-                        raise FrameError(f"content-length {length[:80]!r} is no number", headers)
-                    end = body_start + int(length)
-                if (end if end >= 0 else size) - start > frame_bytes:
+                    if (length := _length(headers["content-length"])) is None:
+                        shown = headers["content-length"][:80]
+                        raise FrameError(f"content-length {shown!r} is no number", headers)
+                    end = body_start + length
+                if end - start > frame_bytes:
                     raise FrameError(f"the frame is over the limit of {frame_bytes} bytes", headers)
-                if not 0 <= end < size:
-                    self._missing = end + 1 - size if end >= 0 else None
+                if end >= size:
+                    self._missing = end + 1 - size if "content-length" in headers else None
                     break
                 if data[end]:
                     raise FrameError("the body is longer than its content-length", headers)
@@ -144,6 +144,20 @@ class Parser:
                 raise
         return start
 
+    def _await_head(self, size: int, has_ended: bool) -> None:
+        header_bytes = self._limits[1]
+        if size - 3 > header_bytes:  # It may end in three bytes of its blank line.
+            raise FrameError(_LONG_HEAD.format(header_bytes))
+        if has_ended:
+            raise FrameError("the frame has no blank line after its headers")
+        self._missing = 1
+
+
+@lru_cache(256)
+def _length(text: str) -> int | None:
+    text = text.strip()
+    return int(text) if text.isdecimal() and len(text) < 20 else None
+
 
 def unescape(text: str) -> str:
     """Raises `KeyError` for an undefined escape."""
@@ -152,14 +166,19 @@ def unescape(text: str) -> str:
 
 def _unescape_all(headers: dict[str, str]) -> dict[str, str]:
     try:
-        return {unescape(name): unescape(value) for name, value in headers.items()}
+        return {
+            unescape(name) if "\\" in name else name: unescape(value) if "\\" in value else value
+            for name, value in headers.items()
+        }
     except KeyError as error:
         raise FrameError(f"a header has the undefined escape {error.args[0]}", headers) from None
 
 
 def escape(text: str, version: str) -> str:
-    # Translating is slow, and seldom needed.
-    return text.translate(_ESCAPES[version]) if _SPECIAL.search(text) else text
+    if _is_special(text):
+        for character, escaped in _ESCAPES[version]:
+            text = text.replace(character, escaped)
+    return text
 
 
 def header_lines(headers: Mapping[str, str], version: str) -> str:
@@ -175,13 +194,17 @@ def header_lines(headers: Mapping[str, str], version: str) -> str:
         and "\0" not in lines
     ):
         return lines
-    table = _ESCAPES[version]
     return "".join(
         [
-            name.translate(table).replace(":", "\\c") + f":{value.translate(table)}\n"
+            f"{_escaped_name(name, version)}:{escape(value, version)}\n"
             for name, value in headers.items()
         ]
     )
+
+
+@lru_cache(256)
+def _escaped_name(name: str, version: str) -> str:
+    return escape(name, version).replace(":", "\\c")  # even 1.0 cannot have a colon there
 
 
 def encode(

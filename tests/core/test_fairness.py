@@ -13,6 +13,7 @@ FLOOD = 50_000_000
     [
         ({"loud": FLOOD}, 0, READ_BYTES),
         ({"loud": 100}, 0, READ_BYTES),
+        ({"loud": FLOOD}, 50_000, 4 * READ_BYTES),
         ({"loud": FLOOD, "also loud": FLOOD}, 0, READ_BYTES),
         ({"loud": FLOOD, "only beating": 1}, 0, READ_BYTES),
         ({"loud": FLOOD, "quiet": 100}, 0, 4096),
@@ -28,4 +29,4 @@ def test_the_next_read_follows_the_last_period(monkeypatch, traffic, unfinished,
     now += 1
     assert shares.next_read("loud", 100, unfinished) == expected
     now += 1
-    assert shares.next_read("loud", 100, unfinished) == READ_BYTES
+    assert shares.next_read("loud", 100, 0) == READ_BYTES

@@ -56,6 +56,15 @@ def test_the_message_rate_slows_the_sender_and_drops_nothing(start_proxy):
     assert client.texts(len(bodies)) == bodies
 
 
+def test_repeats_count_towards_the_message_rate(start_proxy):
+    client = start_proxy(quotas={"messages_per_second": 50}).stomp()
+    client.subscribe("/queue/q")
+    started = time.monotonic()
+    client.send("/queue/q", "again", {"AMQ_SCHEDULED_REPEAT": 54})
+    client.messages(55)
+    assert time.monotonic() - started >= 0.95
+
+
 def test_a_full_disk_quota_refuses_sends_until_consumers_make_room(start_proxy):
     proxy = start_proxy(quotas={"disk_bytes": 2_000_000})
     client, stored = proxy.stomp(), 0

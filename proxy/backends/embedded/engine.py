@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from twisted.internet.defer import Deferred, fail, succeed
@@ -32,8 +32,8 @@ class _Arrival:
 
     address: Address
     queue: Queue
-    runs: list[Run] = field(default_factory=list)
-    packed: dict[Run, bytes] = field(default_factory=dict)
+    runs: list[Run]
+    packed: dict[Run, bytes]
     """The runs that must be in the file before they are confirmed."""
 
     @property
@@ -78,15 +78,16 @@ class _Broker:
         arrivals: list[_Arrival] = []
         posts: list[Post] = []
         bounces: list[Bounce] = []
+        stores = False
         for address, messages in parcels:
             exchange, key = address
             if exchange == QUEUE and (key in self.queues or not is_temporary(key)):
-                arrivals.append(self._prepare(address, messages))
+                arrivals.append(arrival := self._prepare(address, messages))
+                stores = stores or bool(arrival.packed)
             elif exchange == TOPIC:
                 posts.append(Post(self.topics.tree.match(key), messages.copy()))
             else:
                 bounces += [Bounce(address, message) for message in messages]
-        stores = any(arrival.packed for arrival in arrivals)
         together = atomic and stores
         if together and not self.journal.fits(sum(arrival.size for arrival in arrivals)):
             return succeed(_refuse_all(parcels, self._over_quota()))
@@ -100,7 +101,7 @@ class _Broker:
         for post in posts:
             post.held = together
             self.topics.append(post)
-        if not any(arrival.packed for arrival in accepted):
+        if not (stores and any(arrival.packed for arrival in accepted)):
             return succeed(bounces)
 
         def stored(error: ProxyError | None) -> None:
@@ -124,7 +125,7 @@ class _Broker:
 
     def _prepare(self, address: Address, messages: list[Message]) -> _Arrival:
         queue = self.declare(address.key)
-        arrival = _Arrival(address, queue, list(cut(messages, not queue.temporary)))
+        arrival = _Arrival(address, queue, cut(messages, not queue.temporary), {})
         waits = not queue.has_takers_for(len(messages))
         # Over budget even a transient message waits for the disk, which slows its sender.
         spills = waits and self._memory.used > self._memory.budget

@@ -5,7 +5,7 @@ Every message has a position in its queue, and positions only grow.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -92,14 +92,16 @@ class Gap:
     remaining: int
 
 
-def cut(messages: list[Message], may_be_durable: bool) -> Iterator[Run]:
+def cut(messages: list[Message], may_be_durable: bool) -> list[Run]:
     """Runs of a handy size, each either durable or transient."""
+    runs = []
     for durable, group in groupby(messages, _durable):
         alike = list(group)
         size = sum(map(len, map(_body, alike)))
         step = max(1, min(_RUN_MESSAGES, len(alike) * _RUN_BYTES // (size + 1)))
         for first in range(0, len(alike), step):
-            yield Run(alike[first : first + step], durable and may_be_durable)
+            runs.append(Run(alike[first : first + step], durable and may_be_durable))
+    return runs
 
 
 def count_attempt(marks: bytes, count: int) -> bytes:

@@ -17,7 +17,7 @@ from proxy.backends.zeromq import plain
 from proxy.backends.zeromq.hub import PREFIX, Hub, Listeners
 from proxy.backends.zeromq.protocol import DEFAULT_PORT
 from proxy.core.errors import ProxyError
-from proxy.process import tune_memory
+from proxy.process import tune
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -105,7 +105,7 @@ async def _run(reactor: Any, settings: dict[str, Any]) -> None:
         await engine.connect(lambda error: None)
         with ExitStack() as cleanup:
             await _listen(engine, settings, cleanup)
-            tune_memory()
+            tune()
             logging.getLogger(__name__).info("the hub is listening on %s", settings["bind"])
             await stopping
     except ProxyError as error:

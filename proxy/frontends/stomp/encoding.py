@@ -1,7 +1,8 @@
 """Messages become MESSAGE frames."""
 
-from functools import cache
+from functools import cache, lru_cache
 
+from proxy.core.address import Address
 from proxy.core.message import PROPERTIES, SHADOWED_PREFIX, Headers, Message, as_text
 from proxy.frontends.stomp.dialects import Dialect
 from proxy.wire.stomp import escape, header_lines
@@ -38,23 +39,27 @@ class Encoder:
             lines = header_lines(headers, version)
         except TypeError:
             lines = header_lines({name: as_text(value) for name, value in headers.items()}, version)
+        if message.reply_to is not None:
+            lines += _reply_line(dialect, version, message.reply_to)
+        again = dialect.first_delivery
+        if attempts:
+            again = f"redelivered:true\ndelivery-count:{attempts + 1}\n"
         if not message_id.replace("-", "").isalnum():
             message_id = escape(message_id, version)
-        if message.reply_to is not None:
-            lines += f"reply-to:{escape(dialect.spell_reply(message.reply_to), version)}\n"
         body = message.body
-        if dialect.always_gives_length or not message.text or 0 in body:
-            lines = f"{lines}content-length:{len(body)}\n"
-        again = (
-            f"redelivered:true\ndelivery-count:{attempts + 1}\n"
-            if attempts
-            else dialect.first_delivery
-        )
+        has_length = dialect.always_gives_length or not message.text or 0 in body
+        length = _length_line(len(body)) if has_length else ""
         ack = f"ack:{message_id}\n" if self._acknowledged else ""
-        return f"message-id:{message_id}\n{ack}{again}{lines}\n".encode(errors="replace")
+        return f"message-id:{message_id}\n{ack}{again}{lines}{length}\n".encode("utf-8", "replace")
 
 
 encoder_for = cache(Encoder)
+_length_line = lru_cache(4096)("content-length:{}\n".format)
+
+
+@lru_cache(4096)
+def _reply_line(dialect: Dialect, version: str, address: Address) -> str:
+    return f"reply-to:{escape(dialect.spell_reply(address), version)}\n"
 
 
 def _untangled(headers: Headers) -> Headers:
