@@ -20,7 +20,6 @@ _LOOK_AHEAD = 32
 """The fewest messages read from disk, or put on offer, at a time."""
 
 _start = attrgetter("start")
-_room = attrgetter("room")
 _tag = attrgetter("tag")
 
 
@@ -59,7 +58,7 @@ class Queue:
         self._restart_expiry()
 
     def has_takers_for(self, count: int) -> bool:
-        return self.depth + count <= sum(map(_room, self.feeds))
+        return self.depth + count <= sum([feed.room for feed in self.feeds])
 
     def append(self, run: Run) -> None:
         run.start = self.end
