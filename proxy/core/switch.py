@@ -114,6 +114,7 @@ class Switch:
             await self._record.change(
                 state, phase="settled", source=None, started=None, turn_back=False
             )
+            await self._follower.ask_all("let go")
 
     async def abort(self, force: bool = False) -> Stranded:
         """Go on from the source at once, leaving on the target whatever is there."""

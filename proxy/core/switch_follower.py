@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IDelayedCall
 
 from proxy.core.clock import cancel, gather, later, spawn
@@ -29,6 +30,7 @@ _PACE_SECONDS = 3
 class Follower:
     def __init__(self, tenant: Tenant) -> None:
         self.probes: dict[str, Link] = {}  # links opened for a preflight
+        self._closing: Deferred[None] | None = None  # the link that was left last
         self._tenant = tenant
         self._subject = f"{tenant.name}/switch"
         self._route: tuple[Link, Link] | None = None  # while queues are being carried
@@ -68,7 +70,7 @@ class Follower:
             left = placement.links[name]
             for queue in list(tenant.queues.values()):
                 queue.give_back_from(left)
-            spawn(tenant.close_link(name))
+            self._closing = spawn(tenant.close_link(name))
         tenant.catalog.invalidate()
         # A feed that is open here is taken over as it is: what clients hold stays theirs.
         open_here = [name for name, supply in source.supplies.items() if not supply.is_closing]
@@ -137,6 +139,7 @@ class Follower:
             "finish": self._do_finish,
             "feeds": self._do_feeds,
             "balance": self._do_balance,
+            "let go": self._do_let_go,
         }
         return await steps[question["do"]](**question["with"])
 
@@ -208,6 +211,10 @@ class Follower:
 
     async def _do_feeds(self) -> list[str]:
         return list(self._tenant.placement.writing.supplies)
+
+    async def _do_let_go(self) -> None:
+        if self._closing is not None:
+            await self._closing
 
     async def _do_balance(self, backend: str) -> dict[str, int]:
         link = self._tenant.placement.links.get(backend)
