@@ -119,3 +119,11 @@ def test_heart_beats_flow_and_silence_ends_the_connection(embedded_proxy):
     client.connect(login="guest", passcode="guest", heart_beat="300,250")
     assert "heart-beat" in client.error().reason
     assert client.beats >= 2
+
+
+def test_frames_either_side_of_each_length_field_arrive_whole(embedded_proxy, queue):
+    client = connect_websocket(embedded_proxy)
+    client.subscribe(queue)
+    bodies = [b"x" * size for size in (0, *range(65_330, 65_430, 7), 300_000)]
+    client.send_all(queue, bodies)
+    assert [message.body for message in client.messages(len(bodies))] == bodies

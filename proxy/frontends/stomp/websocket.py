@@ -1,6 +1,7 @@
 """STOMP over WebSocket."""
 
 from collections.abc import Callable
+from struct import pack
 from typing import Any
 
 from autobahn.twisted.resource import WebSocketResource
@@ -15,6 +16,7 @@ from proxy.net.outlet import Outlet, socket_transport
 from proxy.net.peers import certified_name, peer_name
 
 SUBPROTOCOLS = ("v12.stomp", "v11.stomp", "v10.stomp", "stomp")
+_TEXT, _BINARY = 0x81, 0x82  # final frames (RFC 6455, section 5.2)
 _SLICE_BYTES = 16 * 1024
 _CLOSE_SECONDS = 10
 _PONG_BACKLOG_BYTES = 32 * 1024 * 1024
@@ -95,9 +97,7 @@ class StompWebSocket(WebSocketServerProtocol):
 
     def write(self, frames: list[bytes]) -> None:
         if self.state == self.STATE_OPEN:
-            send: Any = self.sendMessage
-            for frame in frames:
-                send(frame, not (frame.isascii() or _is_utf8(frame)))
+            self._outlet.write(b"".join([part for each in frames for part in (_lead(each), each)]))
 
     def when_sent(self, callback: Callable[[], object]) -> None:
         if self.state == self.STATE_OPEN:  # or else the frames before it were never written
@@ -116,6 +116,14 @@ class StompWebSocket(WebSocketServerProtocol):
 
     def close(self) -> None:
         self.sendClose(self.CLOSE_STATUS_CODE_NORMAL)
+
+
+def _lead(frame: bytes) -> bytes:
+    """What makes it a WebSocket message. Autobahn's way costs more than the frame itself."""
+    first, size = _TEXT if frame.isascii() or _is_utf8(frame) else _BINARY, len(frame)
+    if size < 126:
+        return bytes((first, size))
+    return pack(">BBH", first, 126, size) if size < 65536 else pack(">BBQ", first, 127, size)
 
 
 def _is_utf8(frame: bytes) -> bool:
