@@ -3,7 +3,8 @@
 #     docker compose -f conf/compose.yaml up -d rabbitmq
 #
 # The comment above each one gives its URL. They are reachable from this machine only, have
-# well-known passwords or none, and lose their data on `docker compose down`.
+# well-known passwords or none, and lose their data on `docker compose down`. The tests do
+# not use this file, and run other versions.
 name: mqproxy-brokers
 
 services:
@@ -16,7 +17,7 @@ services:
     ports:
       - 127.0.0.1:5673:5672 # AMQP; 5672 is left for mqproxy
       - 127.0.0.1:61623:61613 # STOMP; 61613 is left for mqproxy
-      - 127.0.0.1:15674:15674 # Web STOMP
+      - 127.0.0.1:15674:15674 # Web STOMP; also mqproxy's default HTTP port, so move one of them
       - 127.0.0.1:15672:15672 # management
 
   # activemq://127.0.0.1:61633
