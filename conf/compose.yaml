@@ -17,7 +17,7 @@ services:
     ports:
       - 127.0.0.1:5673:5672 # AMQP; 5672 is left for mqproxy
       - 127.0.0.1:61623:61613 # STOMP; 61613 is left for mqproxy
-      - 127.0.0.1:15674:15674 # Web STOMP; also mqproxy's default HTTP port, so move one of them
+      - 127.0.0.1:15684:15674 # Web STOMP; 15674 is left for mqproxy
       - 127.0.0.1:15672:15672 # management
 
   # activemq://127.0.0.1:61633

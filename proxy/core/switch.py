@@ -131,7 +131,12 @@ class Switch:
             for each in await self._follower.ask_all("balance", backend=target.name):
                 balance.update(each)
             await self._record.change(
-                state, phase="settled", backend=state.source, source=None, turn_back=False
+                state,
+                phase="settled",
+                backend=state.source,
+                source=None,
+                turn_back=False,
+                started=None,
             )
             known = self._tenant.catalog.queues
             queues = {name: count for name, count in (+balance).items() if name in known}

@@ -69,6 +69,7 @@ class Options(usage.Options):
 
 def makeService(options: Any) -> ProxyService:
     try:
-        return ProxyService(Server(options["config"]))
+        file = options["config"] or os.environ.get("MQPROXY_CONFIG")
+        return ProxyService(Server(Path(file) if file else None))
     except ProxyError as error:
         sys.exit(f"Error: {error}")

@@ -64,17 +64,21 @@ def test_an_installed_copy_serves_through_both_launchers(package, source, tmp_pa
     config = ["--config", proxy.config_file]
     twistd = [python, "-c", "from twisted.scripts.twistd import run; run()", "-n", "mqproxy"]
     for launcher, request in [
-        ([mqproxy, "run"], ["send", "/queue/q", "installed"]),
-        (twistd, ["tail", "/queue/q", "-n", "1", "--timeout", "20"]),
+        ([mqproxy, "run", *config], ["send", "/queue/q", "installed"]),
+        ([*twistd, *config], ["send", "/queue/q", "again"]),
+        (
+            ["env", f"MQPROXY_CONFIG={proxy.config_file}", *twistd],
+            ["tail", "/queue/q", "-n", "2", "--timeout", "20"],
+        ),
     ]:
-        with subprocess.Popen([*launcher, *config], **options) as server:
+        with subprocess.Popen(launcher, **options) as server:
             try:
                 wait_until(lambda: accepts(proxy.ports["stomp"]) or server.poll() is not None)
                 output = run(mqproxy, *request, *config, **options)
             finally:
                 server.terminate()
         assert server.returncode == 0
-    assert output == "installed\n"
+    assert output == "installed\nagain\n"
 
 
 def files(folder):
