@@ -178,7 +178,9 @@ class TestOutages:
             (n, 1) for n in range(5)
         ]
         hub.shut_down()
-        assert "shutting down" in str(driver.losses.take(1)[0])
+        # Its goodbye and the end of the connection come on two sockets, so either may be first.
+        reason = str(driver.losses.take(1)[0])
+        assert "shutting down" in reason or "connection was closed" in reason
         assert "Traceback" not in hub.log.read_text()
 
     def test_a_frozen_hub_is_given_up_and_temporary_queues_outlive_that(
