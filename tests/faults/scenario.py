@@ -2,6 +2,7 @@
 
 import random
 import time
+from statistics import median_low
 
 from tests.faults.history import FAILED, Fault, History
 from tests.faults.schedule import ON_A_BROKER
@@ -43,7 +44,7 @@ class _Scenario:
                 self._finish_switch()
                 traffic.flow()
             traffic.drain(grace)
-        history.resources_before = self._least_resources(seconds=2)
+        history.resources_before = self._usual_resources()
         with Traffic(port, history, self._seed) as self._traffic:
             self._traffic.start()
             self._traffic.pile_up()
@@ -53,11 +54,20 @@ class _Scenario:
             self._traffic.drain(grace)
         history.resources_after = self._least_resources(grace, history.resources_before)
 
-    def _least_resources(self, seconds, goal=None):
+    def _usual_resources(self):
+        """Medians, because a periodic task has no timer for the moment in which it works."""
+        samples = []
+        for _ in range(20):
+            time.sleep(0.1)
+            samples.append(self._stage.resources())
+        settled = samples[10:]
+        return {name: median_low(each[name] for each in settled) for name in settled[0]}
+
+    def _least_resources(self, seconds, goal):
         """Timers come and go, so each count is the lowest seen."""
         deadline, least = time.monotonic() + seconds, self._stage.resources()
         while time.monotonic() < deadline:
-            if goal and all(least[name] <= goal[name] for name in goal):
+            if all(least[name] <= goal[name] for name in goal):
                 break
             time.sleep(0.1)
             least = {name: min(n, least[name]) for name, n in self._stage.resources().items()}
