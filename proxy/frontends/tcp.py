@@ -13,10 +13,29 @@ from proxy.net.peers import certified_name, peer_name
 _JOINED_BYTES = 32 * 1024
 
 
-class TcpLine(Protocol):
-    """A `Line` on a plain byte stream."""
+class SocketLine:
+    """The part of a `Line` that is the socket's, however the frames are wrapped."""
 
     transport: Any
+    _outlet: Outlet
+
+    def identify(self) -> tuple[str, str | None]:
+        return peer_name(self.transport), certified_name(self.transport)
+
+    @property
+    def backlog(self) -> int:
+        return self._outlet.backlog
+
+    def set_read_size(self, size: int) -> None:
+        socket_transport(self.transport).bufferSize = size
+
+    def set_reading(self, reading: bool) -> None:
+        tcp = socket_transport(self.transport)
+        (tcp.resumeProducing if reading else tcp.pauseProducing)()
+
+
+class TcpLine(SocketLine, Protocol):
+    """A `Line` on a plain byte stream."""
 
     def __init__(self, protocol: str, connect: Callable[[Line], ClientConnection]) -> None:
         self.protocol = protocol
@@ -33,9 +52,6 @@ class TcpLine(Protocol):
         self._outlet.stopProducing()
         self._connection.lost()
 
-    def identify(self) -> tuple[str, str | None]:
-        return peer_name(self.transport), certified_name(self.transport)
-
     def write(self, frames: list[bytes]) -> None:
         if len(frames[0]) < _JOINED_BYTES:
             frames = [b"".join(frames)]
@@ -44,17 +60,6 @@ class TcpLine(Protocol):
 
     def when_sent(self, callback: Callable[[], object]) -> None:
         self._outlet.when_sent(callback)
-
-    @property
-    def backlog(self) -> int:
-        return self._outlet.backlog
-
-    def set_read_size(self, size: int) -> None:
-        socket_transport(self.transport).bufferSize = size
-
-    def set_reading(self, reading: bool) -> None:
-        tcp = socket_transport(self.transport)
-        (tcp.resumeProducing if reading else tcp.pauseProducing)()
 
     def close(self) -> None:
         self._outlet.close()

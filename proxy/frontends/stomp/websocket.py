@@ -12,8 +12,8 @@ from twisted.python.failure import Failure
 
 from proxy.core.entrance import Entrance
 from proxy.frontends.stomp.connection import Connection
+from proxy.frontends.tcp import SocketLine
 from proxy.net.outlet import Outlet, socket_transport
-from proxy.net.peers import certified_name, peer_name
 
 SUBPROTOCOLS = ("v12.stomp", "v11.stomp", "v10.stomp", "stomp")
 _TEXT, _BINARY = 0x81, 0x82  # final frames (RFC 6455, section 5.2)
@@ -22,14 +22,13 @@ _CLOSE_SECONDS = 10
 _PONG_BACKLOG_BYTES = 32 * 1024 * 1024
 
 
-class StompWebSocket(WebSocketServerProtocol):
+class StompWebSocket(SocketLine, WebSocketServerProtocol):  # type: ignore[misc]
     """A `Line` that writes one frame to a message, and reads its messages as one stream.
 
     Nothing is gathered here, so the STOMP parser's limits hold whatever a message's size.
     """
 
     protocol = "websocket"
-    transport: Any
     factory: Any
 
     def connectionMade(self) -> None:
@@ -92,9 +91,6 @@ class StompWebSocket(WebSocketServerProtocol):
 
     # The line
 
-    def identify(self) -> tuple[str, str | None]:
-        return peer_name(self.transport), certified_name(self.transport)
-
     def write(self, frames: list[bytes]) -> None:
         if self.state == self.STATE_OPEN:
             self._outlet.write(b"".join([part for each in frames for part in (_lead(each), each)]))
@@ -102,17 +98,6 @@ class StompWebSocket(WebSocketServerProtocol):
     def when_sent(self, callback: Callable[[], object]) -> None:
         if self.state == self.STATE_OPEN:  # or else the frames before it were never written
             self._outlet.when_sent(callback)
-
-    @property
-    def backlog(self) -> int:
-        return self._outlet.backlog
-
-    def set_read_size(self, size: int) -> None:
-        socket_transport(self.transport).bufferSize = size
-
-    def set_reading(self, reading: bool) -> None:
-        tcp = socket_transport(self.transport)
-        (tcp.resumeProducing if reading else tcp.pauseProducing)()
 
     def close(self) -> None:
         self.sendClose(self.CLOSE_STATUS_CODE_NORMAL)
