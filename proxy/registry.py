@@ -9,7 +9,7 @@ from twisted.internet.defer import DeferredLock, succeed
 
 from proxy.backends.plugins import create_backend
 from proxy.config import BackendConfig, Config
-from proxy.config.catalog import KINDS, Catalog
+from proxy.config.catalog import GUARDED, KINDS, Catalog
 from proxy.config.explain import key_path
 from proxy.config.rules import brokers_of
 from proxy.core.backend import Backend, BackendContext
@@ -48,12 +48,14 @@ class Registry:
         self.catalog = Catalog(config)
         self.tenants: dict[str, Tenant] = {}
         self._applied = self.catalog
+        self._guarded: set[str] = set()  # as far as the store is known to have them
         self._lock = DeferredLock()
         self._stopped = False
 
     async def start(self) -> None:
         self.store.answer(_ROLL_CALL, succeed)
         stored, _ = await load_and_watch(self.store, "", self._heard)
+        self._guarded = {change.name for change in stored if change.kind == GUARDED}
         self.catalog = self._applied = self.catalog.changed(stored)
         await self._check(self.catalog, every_backend=True)
         self.store.answer(_LEASE, self._answer)
@@ -90,6 +92,7 @@ class Registry:
 
     async def reconfigure(self, config: Config) -> None:
         self.catalog = Catalog(config, self.catalog.records)
+        soon(self._catch_up)  # should this first try fail
         await self._lock.run(self._apply)
 
     async def change(self, propose: Callable[[Catalog], Sequence[Change]]) -> None:
@@ -202,11 +205,19 @@ class Registry:
                     self.tenants[name].redial(backend)
         self._applied = new
         await gather(self._bring_up(name, settings) for name, settings in new.tenants.items())
+        if unrecorded := new.guarded - self._guarded:
+            await self.store.write("", [Change(GUARDED, name, True) for name in unrecorded])
+            self._guarded |= unrecorded
 
     async def _bring_up(self, name: str, settings: TenantSettings) -> None:
-        if name in self.tenants:
-            if settings != self.tenants[name].settings:
-                await self.tenants[name].reconfigure(settings)
+        running = self.tenants.get(name)
+        if running is not None and settings == running.settings:
+            return
+        if name in self.catalog.config.tenants and not (settings.users or settings.anonymous):
+            advice = "give the tenant a user, or set anonymous = true"
+            log.warning("nobody can log in", extra={"tenant": name, "advice": advice})
+        if running is not None:
+            await running.reconfigure(settings)
             return
         tenant = self.create_tenant(name, settings)
         try:

@@ -12,7 +12,7 @@ from proxy.core.settings import TenantSettings, UserSettings
 from proxy.core.store import Change, Json
 from proxy.core.topology import Model
 
-PROJECT, BACKEND, USER, PIN = KINDS = ("project", "backend", "user", "pin")
+PROJECT, BACKEND, USER, PIN, GUARDED = KINDS = ("project", "backend", "user", "pin", "guarded")
 """The kinds of control store record that are kept here, in the scope of no tenant."""
 
 
@@ -69,9 +69,13 @@ class Catalog:
         for name in self.added_users.keys() & self.tenants.keys():
             users = self.added_users[name] | self.tenants[name].users
             self.tenants[name] = self.tenants[name].model_copy(update={"users": users})
+        # A tenant that has had users is remembered, so that taking them away cannot open it.
+        self.guarded = {name for name, _ in self._of_kind(GUARDED)}
+        self.guarded |= {name for name in config.tenants if self.tenants[name].users}
+        self.records = {**records, **{(GUARDED, name): True for name in self.guarded}}
         if all(each.place.is_loopback for each in config.listeners if each.protocol != "admin"):
             for name, given in config.tenants.items():
-                if not self.tenants[name].users and "anonymous" not in given.model_fields_set:
+                if name not in self.guarded and "anonymous" not in given.model_fields_set:
                     self.tenants[name] = given.model_copy(update={"anonymous": True})
 
     def _of_kind(self, wanted: str) -> list[tuple[str, Json]]:

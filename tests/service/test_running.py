@@ -10,6 +10,7 @@ import pytest
 import trustme
 
 from tests.brokers.base import accepts, free_port
+from tests.support.admin import Admin
 from tests.support.proxy import Proxy, tenant, wait_until
 from tests.support.stomp import Closed, Refused
 
@@ -84,6 +85,32 @@ def test_reload_applies_users_tenants_listeners_and_a_new_backend(start_proxy):
     proxy.process.send_signal(signal.SIGHUP)
     leaving.error()
     assert not accepts(port)
+
+
+@pytest.mark.parametrize("way", ["api", "reload", "restart"])
+def test_taking_the_last_user_away_does_not_open_a_tenant(start_proxy, way):
+    proxy = start_proxy(listeners=ADMIN, **({"users": {}} if way == "api" else {}))
+    admin, settings = Admin(proxy), proxy.config["tenants"]["main"]
+    proxy.stomp()
+    settings["users"] = {}
+    proxy.write_config()
+    if way == "api":
+        admin("PUT", "/api/projects/main/users/guest", password="guest")
+        admin("DELETE", "/api/projects/main/users/guest")
+    elif way == "reload":
+        admin("POST", "/api/reload")
+    else:
+        proxy.restart()
+    with pytest.raises(Refused):
+        proxy.stomp()
+    with pytest.raises(Refused):
+        proxy.restart().stomp()
+    assert "nobody can log in" in proxy.log
+
+    settings["anonymous"] = True
+    proxy.write_config()
+    admin("POST", "/api/reload")
+    proxy.stomp(login="anyone")
 
 
 def test_a_refused_reload_changes_nothing(start_proxy):
