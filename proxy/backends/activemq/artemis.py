@@ -11,7 +11,8 @@ from typing import Any
 from proxy.backends.activemq.connection import Connection, Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Link, Progress, Route
 from proxy.backends.activemq.names import Names, quoted
-from proxy.core.backend import QueueInfo
+from proxy.backends.activemq.reader import spelled_out
+from proxy.core.backend import Delivery, QueueInfo
 from proxy.core.clock import gather, sleep, within
 from proxy.core.errors import Invalid, Unavailable
 from proxy.core.locks import Lock
@@ -31,8 +32,6 @@ _INTAKE = 1000
 """How many new messages a queue takes in at a time."""
 _NO_SUCH_MESSAGE = -1
 _REMEMBERED_RETURNS = 100_000
-_FRAME_OVERHEAD = 80
-"""Covers the command and the headers that Artemis writes twice."""
 # Artemis holds text as UTF-16, and a record must fit its journal buffer of 490 KiB. Once a
 # message passes 100 KiB, its headers alone must not.
 _MAX_HEAD_BYTES = 200_000
@@ -93,7 +92,7 @@ class _Management:
         return found[0] if found else {}
 
     def _arrived(self) -> None:
-        for frame in self._inbox.take():
+        for frame in map(spelled_out, self._inbox.take()):
             self._connection.answer(frame[1].get("correlation-id", ""), frame)
 
 
@@ -105,7 +104,7 @@ def _waiting(queue: Mapping[str, str]) -> int:
 class Artemis(Flavour):
     ack_header = "message-id"
     window_header = "consumer-window-size"
-    least_weight = 200
+    window_in_bytes = True
     keeps_one_order = True
     needs_prodding = False
     carries_priority = False
@@ -162,13 +161,9 @@ class Artemis(Flavour):
     def header_name(self, written: str) -> str:
         return unescape(written)
 
-    def weight(self, headers: Mapping[str, str], body: bytes) -> int:
-        head = "".join(headers) + "".join(headers.values())
-        return len(head.encode()) + 2 * len(headers) + len(body) + _FRAME_OVERHEAD
-
-    def is_text(self, headers: dict[str, str]) -> bool:
+    def is_text(self, names: list[str]) -> bool:
         # Text that is not empty has a content-length too, but as the last header.
-        return "content-length" not in headers or next(reversed(headers)) == "content-length"
+        return "content-length" not in names or names[-1] == "content-length"
 
     def native_id(self, headers: Mapping[str, str]) -> str:
         return "artemis-" + headers["message-id"].rpartition(",")[2]
@@ -180,11 +175,11 @@ class Artemis(Flavour):
         for old in list(itertools.islice(returned, max(0, len(returned) - _REMEMBERED_RETURNS))):
             del returned[old]
 
-    def was_delivered(self, headers: Mapping[str, str]) -> bool:
-        returned = self._returned
-        if returned and returned.pop(headers["message-id"].rpartition(",")[2], False):
-            return True
-        return headers.get("redelivered") == "true"
+    def recall_returned(self, deliveries: list[Delivery]) -> None:
+        if returned := self._returned:
+            for delivery in deliveries:
+                if returned.pop(delivery.tag.rpartition(",")[2], False):
+                    delivery.attempts = 1
 
     def check_size(self, head_bytes: int, body_bytes: int) -> None:
         large = body_bytes > _MAX_HEAD_BYTES_WHEN_LARGE

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 from proxy.backends.activemq.connection import Connection, Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Link, Progress, Route
 from proxy.backends.activemq.names import Names, quoted
+from proxy.backends.activemq.reader import spelled_out
 from proxy.core.backend import QueueInfo
 from proxy.core.errors import Invalid, Unavailable
 from proxy.core.locks import Lock
@@ -37,7 +38,7 @@ async def _browse(
     id_ = connection.new_id()
 
     def arrived() -> None:
-        for frame in inbox.take():
+        for frame in map(spelled_out, inbox.take()):
             if "expires" not in frame[1] or enough(frame[1]):
                 connection.answer(id_, frame)
 
@@ -88,7 +89,7 @@ class _Advisories:
 
     def _arrived(self) -> None:
         self._heard = True
-        for _, headers, body in self._inbox.take():
+        for _, headers, body in map(spelled_out, self._inbox.take()):
             if headers["destination"] == _QUEUE_ADVISORIES:
                 with suppress(ElementTree.ParseError):  # XML cannot hold every name.
                     change = ElementTree.fromstring(body)
@@ -110,7 +111,7 @@ class _Drain(Progress):
 class Classic(Flavour):
     ack_header = "ack"
     window_header = "activemq.prefetchSize"
-    least_weight = 1
+    window_in_bytes = False
     keeps_one_order = False
     needs_prodding = True
     carries_priority = True
@@ -136,11 +137,8 @@ class Classic(Flavour):
     def header_name(self, written: str) -> str:
         return written
 
-    def weight(self, headers: Mapping[str, str], body: bytes) -> int:
-        return 1
-
-    def is_text(self, headers: dict[str, str]) -> bool:
-        return "content-length" not in headers
+    def is_text(self, names: list[str]) -> bool:
+        return "content-length" not in names
 
     def native_id(self, headers: Mapping[str, str]) -> str:
         return unescape(headers["message-id"])

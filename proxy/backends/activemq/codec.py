@@ -3,16 +3,17 @@
 import base64
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import lru_cache
 
 from proxy.backends import marks
 from proxy.backends.activemq.flavour import Flavour
+from proxy.backends.activemq.reader import RawFrame, Shape, header, spelled_out
 from proxy.core.address import QUEUE, REPLY, TOPIC, Address
 from proxy.core.message import GROUP, OWN_PREFIX, Headers, Message, as_text
 from proxy.core.packing import pack
 from proxy.core.replies import NativeReplies
-from proxy.wire.stomp import header_lines, unescape
+from proxy.wire.stomp import escape, header_lines, unescape
 
 # The letters of the flags mark. A message has none if it lies on the broker just as it was sent.
 _UNSTATED = "u"  # it has no `persistent` header that agrees with its durability
@@ -26,6 +27,7 @@ _SHORT_VALUE = _MAX_VALUE_BYTES // 4
 _MAX_HEADERS = 900
 _CHECKED_FROM_BYTES = 40_000
 _REMEMBERED = 4096
+_REMEMBERED_SHAPES = 256
 _PRIORITIES = frozenset("0123456789")
 _BROKERS_OWN = re.compile(
     r"(ack|amq-msg-type|amqMessageId|browser|content-length|destination|destination-type|expires"
@@ -38,20 +40,7 @@ _RENAMED = OWN_PREFIX + "header-"
 """Goes before a name that the broker would act on, or overwrite."""
 
 
-class _Renaming(dict[str, str]):
-    """Remembers a function of header names, for less than a call costs."""
-
-    def __init__(self, rename: Callable[[str], str]) -> None:
-        self._rename = rename
-
-    def __missing__(self, name: str) -> str:
-        if len(self) >= _REMEMBERED:
-            self.clear()
-        self[name] = self._rename(name)
-        return self[name]
-
-
-@_Renaming
+@lru_cache(_REMEMBERED)
 def _on_broker(name: str) -> str:
     """Empty for a header that cannot go as a line of its own."""
     if name == "persistent" or not _WRITABLE.fullmatch(name):
@@ -59,7 +48,6 @@ def _on_broker(name: str) -> str:
     return _RENAMED + name if _BROKERS_OWN.match(name) else name
 
 
-@_Renaming
 def _as_given(name: str) -> str:
     """Empty for a header that is the broker's or the proxy's."""
     if name.startswith(_RENAMED):
@@ -68,7 +56,9 @@ def _as_given(name: str) -> str:
 
 
 def _fits(value: str) -> bool:
-    return "\0" not in value and len(header_lines({"": value}, "1.2").encode()) < _MAX_VALUE_BYTES
+    if "\0" in value:
+        return False
+    return len(value) < _SHORT_VALUE or len(escape(value, "1.2").encode()) < _MAX_VALUE_BYTES
 
 
 def _is_text(body: bytes) -> bool:
@@ -82,22 +72,57 @@ def _types_mark(piece: int) -> str:
     return f"{marks.TYPES}-{piece}" if piece else marks.TYPES
 
 
-def _with_the_rest(plain: dict[str, str], given: Headers, stated: bool) -> dict[str, str]:
+@lru_cache(_REMEMBERED_SHAPES)
+def _template(names: tuple[str, ...]) -> str | None:
+    """Lines to fill with the values. None if there is a name that cannot have one."""
+    lines = []
+    for name in names:
+        if written := _on_broker(name):
+            lines.append(written.replace("%", "%%") + ":%s\n")
+        elif name == "persistent":
+            lines.append("%.0s")
+        else:
+            return None
+    return "".join(lines) if len(lines) <= _MAX_HEADERS else None
+
+
+def _given_lines(given: Headers, stated: bool) -> str:
+    """`stated` if its `persistent` header goes without saying."""
+    template, values = _template(tuple(given)), tuple(given.values())
+    try:
+        text = "".join(values)
+    except TypeError:
+        return _packed_lines(given, stated)
+    misstated = not stated and "persistent" in given
+    if template is None or misstated or len(text) >= _SHORT_VALUE or "\0" in text:
+        return _packed_lines(given, stated)
+    if ":" in text or "\\" in text or "\n" in text or "\r" in text:
+        values = tuple([escape(value, "1.2") for value in values])
+    return template % values
+
+
+def _packed_lines(given: Headers, stated: bool) -> str:
     """Pack what cannot go as it is, and show native readers as much of that as can be."""
-    headers = dict(itertools.islice(plain.items(), _MAX_HEADERS))
-    rest = {name: value for name, value in given.items() if _on_broker[name] not in headers}
+    headers: dict[str, str] = {}
+    rest: Headers = {}
+    for name, value in given.items():
+        written, text = _on_broker(name), as_text(value)
+        shown = written and len(headers) < _MAX_HEADERS and _fits(text)
+        if shown:
+            headers[written] = text
+        if not (shown and type(value) is str):
+            rest[name] = value
     if stated:
         del rest["persistent"]
-    for name, value in rest.items():
-        if _on_broker[name] and len(headers) < _MAX_HEADERS and _fits(text := as_text(value)):
-            headers[_on_broker[name]] = text
-    packed = base64.b64encode(pack(rest)).decode()
+    packed = base64.b64encode(pack(rest)).decode() if rest else ""
     for piece, start in enumerate(range(0, len(packed), _MAX_VALUE_BYTES)):
         headers[_types_mark(piece)] = packed[start : start + _MAX_VALUE_BYTES]
-    return headers
+    return header_lines(headers, "1.2")
 
 
-_write_address = lru_cache(_REMEMBERED)(marks.write_address)
+@lru_cache(_REMEMBERED)
+def _destination_line(destination: Address) -> str:
+    return header_lines({marks.DESTINATION: marks.write_address(destination)}, "1.2")
 
 
 @lru_cache(_REMEMBERED)
@@ -105,96 +130,104 @@ def _read_address(escaped: str) -> Address | None:
     return marks.read_address(unescape(escaped))
 
 
+class _Plan:
+    """How to read the messages of one shape."""
+
+    __slots__ = ("given", "is_text", "marks")
+
+    def __init__(self, shape: Shape, flavour: Flavour) -> None:
+        places = shape.places.items()
+        self.given = [(given, place) for name, place in places if (given := _as_given(name))]
+        self.is_text = flavour.is_text(list(shape.places))
+        own = marks.ID, marks.FLAGS, marks.TYPES, marks.DESTINATION, marks.REPLY_TO, marks.EXPIRES
+        self.marks = shape.getter(*own, "expires", "persistent")
+
+
 class Codec:
     def __init__(self, flavour: Flavour, replies: NativeReplies, native_groups: bool) -> None:
         self._flavour = flavour
         self._replies = replies
         self._native_groups = native_groups
-        self._reply_headers = lru_cache(_REMEMBERED)(self._find_reply_headers)
+        self._reply_lines = lru_cache(_REMEMBERED)(self._find_reply_lines)
 
     def encode(self, message: Message, to: Address, persistent: bool, may_expire: bool) -> bytes:
         """A SEND frame but for its command and route. Raises `Invalid` if it is too large."""
         given, body = message.headers, message.body
-        headers = {
-            written: value
-            for name, value in given.items()
-            if (written := _on_broker[name])
-            and type(value) is str
-            and ((len(value) < _SHORT_VALUE and "\0" not in value) or _fits(value))
-        }
         stated = given.get("persistent") == ("true" if message.durable else "false")
-        if len(headers) + stated < len(given) or len(headers) > _MAX_HEADERS:
-            headers = _with_the_rest(headers, given, stated)
-        headers[marks.ID] = message.id
+        lines = f"{_given_lines(given, stated)}{marks.ID}:{escape(message.id, '1.2')}\n"
         if "priority" in given or GROUP in given:
-            self._add_native_properties(headers)
+            lines += self._native_lines(given)
         flags = "" if stated else _UNSTATED
         if persistent or message.durable:
-            headers["persistent"] = "true"
+            lines += "persistent:true\n"
             if not message.durable:
                 flags += _TRANSIENT
         if not (message.text and _is_text(body)):
-            headers["content-length"] = str(len(body))
+            lines += f"content-length:{len(body)}\n"
             flags += _TEXT if message.text else "" if body else _BYTES
         if flags:
-            headers[marks.FLAGS] = flags
+            lines += f"{marks.FLAGS}:{flags}\n"
         if message.destination != to:
-            headers[marks.DESTINATION] = _write_address(message.destination)
+            lines += _destination_line(message.destination)
         if message.expires:
             native = may_expire and 0 < message.expires < 2**63
-            headers["expires" if native else marks.EXPIRES] = str(message.expires)
+            lines += f"{'expires' if native else marks.EXPIRES}:{message.expires}\n"
         if message.reply_to:
-            headers.update(self._reply_headers(message.reply_to))
-        head = header_lines(headers, "1.2").encode()
+            lines += self._reply_lines(message.reply_to)
+        head = lines.encode()
         if len(head) + len(body) > _CHECKED_FROM_BYTES:
             self._flavour.check_size(len(head), len(body))
-        return b"%b\n%b\0" % (head, body)
+        return b"".join((head, b"\n", body, b"\0"))
 
-    def _add_native_properties(self, headers: dict[str, str]) -> None:
-        priority = headers.get(_on_broker["priority"], "")
+    def _native_lines(self, given: Headers) -> str:
+        priority, group = as_text(given.get("priority", "")), as_text(given.get(GROUP, ""))
+        lines = ""
         if self._flavour.carries_priority and priority in _PRIORITIES:
-            headers["priority"] = priority
-        if self._native_groups and (group := headers.get(_on_broker[GROUP])):
-            headers[GROUP] = group
+            lines += f"priority:{priority}\n"
+        if self._native_groups and group and _fits(group):
+            lines += f"{GROUP}:{escape(group, '1.2')}\n"
+        return lines
 
-    def _find_reply_headers(self, reply_to: Address) -> dict[str, str]:
+    def _find_reply_lines(self, reply_to: Address) -> str:
         headers = {marks.REPLY_TO: marks.write_address(reply_to)}
         if reply_to.exchange in (QUEUE, REPLY, TOPIC):
             headers["reply-to"] = self._replies.verify(reply_to.key) or self._flavour.reply_to(
                 self._flavour.names.on_broker(reply_to.key), topic=reply_to.exchange == TOPIC
             )
-        return headers
+        return header_lines(headers, "1.2")
 
-    def decode(self, frame: dict[str, str], body: bytes, lies_at: Address) -> Message:
-        """`frame` has a MESSAGE's headers, still escaped."""
-        id_ = frame.get(marks.ID)
-        if id_ is None:
-            return self._decode_native(frame, body, lies_at)
-        headers: Headers = {
-            given: unescape(value) if "\\" in value else value
-            for name, value in frame.items()
-            if (given := _as_given[name])
-        }
-        flags = frame.get(marks.FLAGS, "")
-        durable = frame.get("persistent") == "true" and _TRANSIENT not in flags
+    def decode(self, frame: RawFrame, lies_at: Address) -> Message:
+        shape, fields, body, _ = frame
+        if shape.plan is None:
+            shape.plan = _Plan(shape, self._flavour)
+        plan: _Plan = shape.plan
+        id_, flags, types, sent_to, reply_to, deadline, expires, persistent = plan.marks(fields)
+        if not id_:
+            return self._decode_native(spelled_out(frame)[1], body, plan.is_text, lies_at)
+        headers: Headers = {}
+        for name, place in plan.given:
+            value = fields[place]
+            headers[name] = unescape(value) if "\\" in value else value
+        durable = persistent == "true" and _TRANSIENT not in flags
         if _UNSTATED not in flags:
             headers["persistent"] = "true" if durable else "false"
-        if marks.TYPES in frame:
-            pieces = (frame.get(_types_mark(piece), "") for piece in itertools.count())
-            headers.update(marks.read_types("".join(itertools.takewhile(bool, pieces))))
-        expires = frame.get(marks.EXPIRES) or frame["expires"]
+        if types:
+            headers.update(_read_types(frame))
+        expires = deadline or expires
         return Message(
             unescape(id_) if "\\" in id_ else id_,
-            (marks.DESTINATION in frame and _read_address(frame[marks.DESTINATION])) or lies_at,
+            (sent_to and _read_address(sent_to)) or lies_at,
             headers,
             body,
-            _TEXT in flags or (_BYTES not in flags and self._flavour.is_text(frame)),
+            _TEXT in flags or (plan.is_text and _BYTES not in flags),
             durable,
             0 if expires == "0" else _read_number(expires),
-            _read_address(frame[marks.REPLY_TO]) if marks.REPLY_TO in frame else None,
+            _read_address(reply_to) if reply_to else None,
         )
 
-    def _decode_native(self, frame: dict[str, str], body: bytes, lies_at: Address) -> Message:
+    def _decode_native(
+        self, frame: dict[str, str], body: bytes, is_text: bool, lies_at: Address
+    ) -> Message:
         headers: Headers = {
             self._flavour.header_name(name): unescape(value)
             for name, value in frame.items()
@@ -212,11 +245,16 @@ class Codec:
             lies_at,
             headers,
             body,
-            self._flavour.is_text(frame),
+            is_text,
             durable,
             _read_number(frame["expires"]),
             self._replies.sign(unescape(reply_to)) if reply_to else None,
         )
+
+
+def _read_types(frame: RawFrame) -> Mapping[str, object]:
+    pieces = (header(frame, _types_mark(piece)) for piece in itertools.count())
+    return marks.read_types("".join(itertools.takewhile(bool, pieces)))
 
 
 def _read_number(text: str) -> int:

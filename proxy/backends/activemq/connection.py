@@ -13,7 +13,7 @@ from twisted.internet.defer import Deferred
 from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 
-from proxy.backends.activemq.reader import FrameReader
+from proxy.backends.activemq.reader import FrameReader, RawFrame, spelled_out
 from proxy.core.clock import cancel, later
 from proxy.core.errors import Forbidden, Invalid, OverLimit, ProxyError, Unauthorized, Unavailable
 from proxy.net.outlet import Outlet, socket_transport
@@ -42,9 +42,9 @@ class Inbox:
 
     def __init__(self, arrived: Callable[[], object]) -> None:
         self.arrived = arrived
-        self.frames: list[Frame] = []
+        self.frames: list[RawFrame] = []
 
-    def take(self) -> list[Frame]:
+    def take(self) -> list[RawFrame]:
         frames, self.frames = self.frames, []
         return frames
 
@@ -152,28 +152,27 @@ class Connection(Protocol):
             # Classic sends nothing more until this is acknowledged, which could take 40 ms.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         try:
-            for frames in self._reader.read(data):
-                self._sort(frames)
+            self._sort(self._reader.read(data))
         except FrameError as error:
             self.drop(Unavailable(f"{self._peer} sent something that is not STOMP: {error}"))
 
-    def _sort(self, frames: list[Frame]) -> None:
+    def _sort(self, frames: list[RawFrame]) -> None:
         inboxes = self._inboxes
         filled: dict[Inbox, None] = {}
         others = []
         for frame in frames:
-            if frame[0] != "MESSAGE":
-                others.append(frame)
-            elif inbox := inboxes.get(frame[1].get("subscription", "")):
+            shape, fields, _, _ = frame
+            if fields[0] != "MESSAGE":
+                others.append(spelled_out(frame))
+            elif inbox := inboxes.get(fields[shape.subscription]):
                 inbox.frames.append(frame)
                 filled[inbox] = None
         for inbox in filled:
             inbox.arrived()
-        for frame in others:
-            command, headers, body = frame
+        for command, headers, body in others:
             key = "connected" if command == "CONNECTED" else headers.get("receipt-id", "")
             if command != "ERROR":
-                self.answer(key, frame)
+                self.answer(key, (command, headers, body))
             elif waiter := self._waiting.pop(key, None):
                 waiter.errback(_refusal(headers, body))
             else:

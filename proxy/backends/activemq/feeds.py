@@ -10,15 +10,17 @@ from functools import lru_cache
 from proxy.backends.activemq.codec import Codec
 from proxy.backends.activemq.connection import Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Progress, Route
+from proxy.backends.activemq.reader import ABSENT, RawFrame, header
 from proxy.core.address import Address, is_temporary, queue_address, topic_address
 from proxy.core.backend import Delivery, Feed, QueueReader, TopicFeed
 from proxy.core.clock import Signal, sleep, soon, spawn
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.message import Message
 from proxy.core.patterns import PatternTree
-from proxy.wire.stomp import Frame, unescape
+from proxy.wire.stomp import unescape
 
 _MAX_CREDIT = 2**31 - 1
+_LEAST_FRAME_BYTES = 200
 _LULL_SECONDS = 0.02
 _PROD_FROM = 32
 """A queue that stops short has dealt a whole page: with fewer out, it has not."""
@@ -108,7 +110,8 @@ class QueueFeed(_Reading, Feed):
     async def open(self) -> None:
         source = await self._flavour.queue_source(self._name)
         self._source = source | {"ack": "client-individual"}
-        await self._open(self._with_credit(self._window * self._flavour.least_weight))
+        least_weight = _LEAST_FRAME_BYTES if self._flavour.window_in_bytes else 1
+        await self._open(self._with_credit(self._window * least_weight))
 
     def set_window(self, count: int) -> None:
         self._window = count
@@ -119,7 +122,7 @@ class QueueFeed(_Reading, Feed):
             return
         acks = [delivery.tag for delivery in deliveries]
         self._held -= sum(map(self._weights.pop, acks))
-        self._connection.write("".join([f"ACK\nid:{ack}\n\n\0" for ack in acks]).encode())
+        self._connection.write(("ACK\nid:%s\n\n\0" * len(acks) % tuple(acks)).encode())
         if self._gatherer and not self._weights:
             self._stop_gathering()
         if self._surplus or self._held >= self._credit:
@@ -174,7 +177,7 @@ class QueueFeed(_Reading, Feed):
         self._sorting = False
         if not self._is_over():
             frames = self._inbox.take()
-            own = [frame for frame in frames if frame[1]["subscription"] != self._gatherer]
+            own = [frame for frame in frames if header(frame, "subscription") != self._gatherer]
             in_order = sorted(frames, key=_original_place)
             if in_order == frames and own == frames[: len(own)]:
                 self._stop_gathering()
@@ -187,15 +190,19 @@ class QueueFeed(_Reading, Feed):
         self._connection.unsubscribe(self._gatherer)
         self._gatherer = ""
 
-    def _accept(self, frames: list[Frame]) -> None:
-        decode, weigh, address = self._codec.decode, self._flavour.weight, self._address
-        ack_header = self._flavour.ack_header
-        add, was_delivered, held = self._surplus.append, self._flavour.was_delivered, 0
-        for _, headers, body in frames:
-            ack = headers[ack_header]
-            self._weights[ack] = weight = weigh(headers, body)
+    def _accept(self, frames: list[RawFrame]) -> None:
+        decode, address, weights = self._codec.decode, self._address, self._weights
+        ack_header, in_bytes = self._flavour.ack_header, self._flavour.window_in_bytes
+        deliveries, held = [], 0
+        for frame in frames:
+            shape, fields, _, size = frame
+            ack = fields[shape.places[ack_header]]
+            weights[ack] = weight = size if in_bytes else 1
             held += weight
-            add(Delivery(decode(headers, body, address), self, ack, int(was_delivered(headers))))
+            attempts = 1 if fields[shape.places.get("redelivered", ABSENT)] == "true" else 0
+            deliveries.append(Delivery(decode(frame, address), self, ack, attempts))
+        self._flavour.recall_returned(deliveries)
+        self._surplus += deliveries
         self._held += held
         self._arrivals += len(frames)
         self._deliver()
@@ -244,15 +251,15 @@ class QueueFeed(_Reading, Feed):
         return self._source | {self._flavour.window_header: str(credit)}
 
 
-def _is_redelivered(frame: Frame) -> bool:
-    return frame[1].get("redelivered") == "true"
+def _is_redelivered(frame: RawFrame) -> bool:
+    return header(frame, "redelivered") == "true"
 
 
-def _original_place(frame: Frame) -> tuple[int, int, int]:
+def _original_place(frame: RawFrame) -> tuple[int, int, int]:
     """Returned messages go first, by the time of sending and then by their producer's count."""
     if not _is_redelivered(frame):
         return 1, 0, 0
-    numbers = frame[1]["timestamp"], frame[1]["message-id"].rpartition("\\c")[2]
+    numbers = header(frame, "timestamp"), header(frame, "message-id").rpartition("\\c")[2]
     time, count = (int(text) if text.isdecimal() and len(text) < 20 else 0 for text in numbers)
     return 0, time, count
 
@@ -287,9 +294,9 @@ class PatternFeed(_Reading, TopicFeed):
         frames, decode = self._inbox.take(), self._codec.decode
         self._arrivals += len(frames)
         messages = [
-            decode(headers, body, topic)
-            for _, headers, body in frames
-            if (topic := self._topic(headers["destination"]))
+            decode(frame, topic)
+            for frame in frames
+            if (topic := self._topic(header(frame, "destination")))
         ]
         if messages:
             self._received(messages)

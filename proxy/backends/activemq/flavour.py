@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from proxy.backends.activemq.connection import Connection
 from proxy.backends.activemq.names import Names
-from proxy.core.backend import QueueInfo
+from proxy.core.backend import Delivery, QueueInfo
 from proxy.core.topology import QueueSpec
 
 Route: TypeAlias = dict[str, str]
@@ -45,8 +45,8 @@ class Flavour(ABC):
     ack_header: str
     """The one that holds a MESSAGE's ack id, whatever headers its producer has set."""
     window_header: str
-    least_weight: int
-    """What the smallest message takes from a subscription's window."""
+    window_in_bytes: bool
+    """Whether a subscription's window counts the bytes of frames, and not messages."""
     keeps_one_order: bool
     """Whether a queue's order holds for persistent, transient and returned messages alike."""
     needs_prodding: bool
@@ -81,11 +81,8 @@ class Flavour(ABC):
         """The name of a header, from how the broker writes it."""
 
     @abstractmethod
-    def weight(self, headers: Mapping[str, str], body: bytes) -> int:
-        """No less than what a MESSAGE takes from a subscription's window."""
-
-    @abstractmethod
-    def is_text(self, headers: dict[str, str]) -> bool: ...
+    def is_text(self, names: list[str]) -> bool:
+        """From the names of a MESSAGE's headers."""
 
     @abstractmethod
     def native_id(self, headers: Mapping[str, str]) -> str:
@@ -95,8 +92,9 @@ class Flavour(ABC):
         """These were handed to the core, and are going back."""
         return
 
-    def was_delivered(self, headers: Mapping[str, str]) -> bool:
-        return headers.get("redelivered") == "true"
+    def recall_returned(self, deliveries: list[Delivery]) -> None:
+        """Count an attempt for those that went back, if the broker does not."""
+        return
 
     @abstractmethod
     def check_size(self, head_bytes: int, body_bytes: int) -> None:
