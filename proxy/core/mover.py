@@ -19,26 +19,39 @@ from proxy.core.supply import Supply, by_rank, give_back, is_current, settle
 _FIRST_WINDOW = 32
 _WINDOW = 4096
 _WINDOW_BYTES = 32 * MIB
+_FEW = 8
+"""So few go one by one. That needs no transaction, for which many queues would wait in line."""
 _RETRY_SECONDS = 0.5
 
 
 class Mover:
-    """Settles a message at the source only once the target has confirmed it."""
+    """Settles a message at the source only once the target has confirmed it.
+
+    The target is given one batch at a time, to store whole or not at all, so that nothing can
+    overtake a message that it refuses.
+    """
 
     def __init__(
-        self, supply: Supply, target: Link, declare: Callable[[], Awaitable[None]]
+        self,
+        supply: Supply,
+        target: Link,
+        declare: Callable[[], Awaitable[None]],
+        singly: Callable[[], bool],
     ) -> None:
+        """`singly` tells whether the target may take part of a batch even so."""
         self.moved = 0
         self.problem: ProxyError | None = None
         self._failure: ProxyError | None = None  # why the source gives no feed
         self._supply = supply
         self._target = target
         self._declare = declare
+        self._singly = singly
         self._address = queue_address(supply.queue)
         self._waiting: deque[Delivery] = deque()
         self._under_way = 0
         self._taken = self._lost_feeds = 0
         self._budget = _FIRST_WINDOW
+        self._stride = _WINDOW  # the most that the next batch may hold
         self._paused = self._stopped = False
         self._progress = Signal()
         supply.attach(self)
@@ -118,15 +131,20 @@ class Mover:
             self.problem = error
 
     def _carry(self) -> None:
-        if self._waiting and not self._paused:
-            batch, self._waiting = list(self._waiting), deque()
-            self._under_way += len(batch)
+        waiting = self._waiting
+        if waiting and not (self._under_way or self._paused):
+            # Half the window at most, so that the source fills one half while the other is stored.
+            count = min(len(waiting), self._stride, self._budget // 2)
+            if count <= _FEW or self._singly():
+                count = 1
+            batch = [waiting.popleft() for _ in range(count)]
+            self._under_way = len(batch)
             parcel = (self._address, [each.message for each in batch])
-            # A batch that timed out in an outage would be overtaken by those held behind it.
-            self._target.publish([parcel], False, partial(self._stored, batch), patient=True)
+            # One that timed out in an outage might yet be stored, and would then come twice.
+            self._target.publish([parcel], True, partial(self._stored, batch), patient=True)
 
     def _stored(self, batch: list[Delivery], bounces: list[Bounce]) -> None:
-        self._under_way -= len(batch)
+        self._under_way = 0
         # A temporary queue that has gone is not coming back.
         refused = {
             bounce.message.id: bounce.error
@@ -134,28 +152,31 @@ class Mover:
             if bounce.error is not None or not is_temporary(self._address.key)
         }
         if refused:
+            # Smaller batches bring over all that comes before the message at fault, or that fits.
+            self._stride = 1
+            if len(batch) == 1:
+                self.problem = next(iter(refused.values())) or NotFound("the target lost the queue")
+                spawn(self._pause())
             again = [each for each in batch if each.message.id in refused and is_current(each)]
             batch = [each for each in batch if each.message.id not in refused]
-            self.problem = next(iter(refused.values())) or NotFound("the target lost the queue")
             if self._stopped:
                 give_back(again)
             else:
                 self._waiting = deque(sorted([*again, *self._waiting], key=by_rank))
-                if not self._paused:
-                    spawn(self._try_again())
         else:
             self.problem = None
+            self._stride = min(2 * self._stride, _WINDOW)
         settle(batch)
         self.moved += len(batch)
+        soon(self._carry)
         self._progress.fire()
 
-    async def _try_again(self) -> None:
+    async def _pause(self) -> None:
         self._paused = True
         await sleep(_RETRY_SECONDS)
-        while self._under_way:
-            await self._progress.wait()
-        self._target.present.discard(self._address.key)
-        with suppress(ProxyError):
-            await self._declare()
+        if not self._stopped:
+            self._target.present.discard(self._address.key)
+            with suppress(ProxyError):
+                await self._declare()
         self._paused = False
         self._carry()

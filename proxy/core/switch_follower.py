@@ -15,6 +15,7 @@ from proxy.core.clock import cancel, gather, later, spawn
 from proxy.core.errors import Conflict, Unavailable
 from proxy.core.link import Link
 from proxy.core.mover import Mover
+from proxy.core.rules import refuses_when_full
 from proxy.core.store import Json
 from proxy.core.supply import Supply
 from proxy.core.switch_state import SwitchState
@@ -96,8 +97,13 @@ class Follower:
         tenant, (source, target) = self._tenant, self._route
         supply = Supply.of(source, name, tenant.store.shared)
 
+        def singly() -> bool:
+            """A broker that enforces a length refuses message by message."""
+            spec = tenant.catalog.spec(name)
+            return target.backend.enforces_arguments and refuses_when_full(spec)
+
         copy = partial(tenant.catalog.copy_queue, name, target)
-        self._movers[name] = Mover(supply, target, partial(target.retry, copy))
+        self._movers[name] = Mover(supply, target, partial(target.retry, copy), singly)
 
     def found_on_source(self, name: str) -> None:
         if name in self._movers:

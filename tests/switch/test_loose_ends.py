@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pika
 import pytest
 
+from tests.support.admin import Admin
 from tests.support.proxy import wait_until
-from tests.support.steps import EACH, drain, rest
+from tests.support.steps import EACH, drain, numbered, rest
 from tests.switch.operator import Operator
 
 
@@ -71,6 +72,49 @@ def test_a_durable_subscription_gets_a_native_message_from_the_source_once(start
     native.basic_publish(proxy.prefix() + "amq.topic", "t", b"native", mandatory=True)
     operator.finish()
     assert rest(client, "/queue/q") == ["native"]
+
+
+@pytest.mark.parametrize(
+    ("target", "tight"), [("kafka", {"max_message_bytes": 2**20}), ("embedded", {})]
+)
+def test_nothing_overtakes_a_message_that_the_target_refuses(start_on, target, tight):
+    proxy = start_on(target, "zeromq", quotas={"disk_bytes": 2**20}, queues={"q": {}})
+    operator, client, admin = Operator(proxy), proxy.stomp(), Admin(proxy)
+    operator.switch("zeromq")  # a Kafka topic keeps the limit that it was made with
+    roomy = proxy.config["backends"][target]
+    proxy.config["backends"][target] = roomy | tight
+    proxy.write_config()
+    admin("POST", "/api/reload")
+    sent = [*numbered(50), "large" * 300_000, *numbered(5000)[50:]]
+    client.send_all("/queue/q", sent)
+    operator.do(backend=target)
+
+    def stuck():
+        [queue] = operator.status()["queues"] or [{"problem": None}]
+        return queue["problem"] and queue["moved"] >= 50 and queue
+
+    assert wait_until(stuck)["moved"] == 50
+    proxy.config["backends"][target] = roomy
+    proxy.config["tenants"]["main"]["quotas"] = {}
+    proxy.write_config()
+    admin("POST", "/api/reload")
+    operator.flipped(target)
+    assert drain(client, "/queue/q") == sent
+
+
+def test_nothing_overtakes_a_message_that_a_full_rabbitmq_queue_refuses(start_on, native):
+    bounded = {"max_length_bytes": 1000, "overflow": "reject-publish"}
+    proxy = start_on("rabbitmq", "embedded", queues={"q": bounded})
+    operator, client = Operator(proxy), proxy.stomp()
+    operator.switch("embedded")
+    sent = ["a" * 600, "b" * 600, *numbered(10)]
+    native.basic_publish("", proxy.prefix() + "q", sent[0])
+    client.send_all("/queue/q", sent[1:])
+    operator.do(backend="rabbitmq")
+    wait_until(lambda: any(queue["problem"] for queue in operator.status()["queues"]))
+    assert operator.status()["queues"][0]["moved"] == 0
+    client.subscribe("/queue/q")
+    assert client.texts(len(sent)) == sent
 
 
 def test_order_holds_when_the_target_is_away_for_longer_than_a_send_waits(start_on, private_broker):

@@ -46,7 +46,7 @@ def test_a_window_that_is_always_full_is_not_taken_for_an_empty_source(monkeypat
     target = SimpleNamespace(publish=lambda _, atomic, answer, patient: unconfirmed.append(answer))
     monkeypatch.setattr(mover, "soon", lambda work: work())
     monkeypatch.setattr(mover, "settle", source.settle)
-    moving = mover.Mover(source, target, declare=None)
+    moving = mover.Mover(source, target, declare=None, singly=lambda: False)
     source.deliver()
     drained = deferred(moving.drain())
     while not drained.called:
