@@ -17,6 +17,7 @@ from proxy.wire.amqp import Ack, AmqpError, Deliver, Oversized, Parser, Publish,
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
 FRAME_MAX = 4096
+DELIVERY_TAG = 0xF1E2D3C4B5A69788
 NO_PROPERTIES = b"\0\0"
 
 names = st.text(max_size=20)
@@ -92,14 +93,15 @@ def nested(depth):
 PUBLISH = amqp.publish_frame(1, "e", "k", False)
 hot_methods = st.one_of(
     st.builds(Publish, names, names, st.booleans(), st.just(False)),
-    st.builds(Deliver, names, tags, st.booleans(), names, names),
+    st.builds(Deliver, names, st.booleans(), names, names),
     st.builds(Ack, tags, st.booleans()),
 )
 bodies = st.builds(bytes.__mul__, st.binary(max_size=3), st.sampled_from([1, 1363, 4088, 4089]))
 
 
 def as_pika(method):
-    return getattr(spec.Basic, type(method).__name__)(**method._asdict())
+    tag = {"delivery_tag": DELIVERY_TAG} if isinstance(method, Deliver) else {}
+    return getattr(spec.Basic, type(method).__name__)(**method._asdict(), **tag)
 
 
 def written(channel, method, body):
@@ -107,7 +109,8 @@ def written(channel, method, body):
         return amqp.ack_frame(channel, *method)
     if isinstance(method, Publish):
         return amqp.publish_frame(channel, *method[:3]) + content(channel, body)
-    return amqp.deliver_frame(channel, *method) + content(channel, body)
+    consumer, *rest = method
+    return amqp.deliver_frame(channel, consumer, DELIVERY_TAG, *rest) + content(channel, body)
 
 
 class TestTables:

@@ -35,7 +35,7 @@ class Inflow(ABC):
             if not self._arrived:
                 soon(self._hand_over)
             self._arrived.append((method, properties, body))
-            self._last_tag = method.delivery_tag
+            self._last_tag += 1
         else:
             self._cancelled()
 

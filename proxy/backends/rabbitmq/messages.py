@@ -76,7 +76,7 @@ class Translator:
 
     def message(self, deliver: Deliver, properties: bytes, body: bytes) -> tuple[Message, int]:
         """The message and its earlier deliveries. Nothing that a producer wrote makes it fail."""
-        _, _, redelivered, exchange, key = deliver
+        _, redelivered, exchange, key = deliver
         try:
             headers, reply_to = decode_properties(properties, True)
         except AmqpError:

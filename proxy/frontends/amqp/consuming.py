@@ -22,7 +22,6 @@ from proxy.frontends.amqp.topology import depth_of, queue_named
 from proxy.wire.amqp import (
     Ack,
     AmqpError,
-    Deliver,
     Pieces,
     add_content,
     deliver_frame,
@@ -229,7 +228,8 @@ class Consuming:
         channel = self._channel
         for tag, delivery in enumerate(given, first):
             message = delivery.message
-            method = Deliver(consumer_tag, tag, delivery.attempts > 0, *message.destination)
+            redelivered = delivery.attempts > 0
+            method = spec.Basic.Deliver(consumer_tag, tag, redelivered, *message.destination)
             channel.conversation.trace(
                 "out", channel.number, method, message.headers, len(message.body)
             )

@@ -9,6 +9,7 @@ from pika import spec
 
 from proxy.wire.amqp.errors import AmqpError
 from proxy.wire.amqp.tables import decode_table, encode_table, short_string
+from proxy.wire.memo import Memo
 
 PROTOCOL_HEADER = b"AMQP\x00\x00\x09\x01"
 HEARTBEAT = b"\x08\x00\x00\x00\x00\x00\x00\xce"
@@ -17,7 +18,7 @@ FRAME_OVERHEAD = 8
 Pieces: TypeAlias = list[bytes | memoryview]
 """Bytes that are yet to be joined, so that a body is copied once."""
 
-_END = b"\xce"
+_HEADER, _BODY, _END = spec.FRAME_HEADER, spec.FRAME_BODY, b"\xce"
 _METHOD_FRAME = struct.Struct(">BHII")
 _ACK_FRAME = struct.Struct(">BHIIQ?c")
 _HEADER_FRAME = struct.Struct(">BHIHxxQ")
@@ -29,6 +30,7 @@ _PUBLISH, _DELIVER, _ACK = (
     m.INDEX for m in (spec.Basic.Publish, spec.Basic.Deliver, spec.Basic.Ack)
 )
 _BINARY_FIELDS = ("response", "challenge", "mechanisms", "locales", "channel_id")
+_REMEMBERED_ROUTES = 4096
 _new = tuple.__new__  # a third of the time that calling a NamedTuple takes
 
 
@@ -40,8 +42,9 @@ class Publish(NamedTuple):
 
 
 class Deliver(NamedTuple):
+    """Without its tag, which only counts a channel's deliveries from 1."""
+
     consumer_tag: str
-    delivery_tag: int
     redelivered: bool
     exchange: str
     routing_key: str
@@ -65,7 +68,7 @@ def deliver_frame(
     return before + _TAG_AND_BIT.pack(tag, redelivered) + after
 
 
-@lru_cache(4096)
+@lru_cache(_REMEMBERED_ROUTES)
 def _around_tag(channel: int, consumer_tag: str, exchange: str, key: str) -> tuple[bytes, bytes]:
     consumer, route = _write_names(consumer_tag), _write_names(exchange, key)
     head = _METHOD_FRAME.pack(spec.FRAME_METHOD, channel, len(consumer) + len(route) + 13, _DELIVER)
@@ -96,14 +99,15 @@ def add_content(out: Pieces, channel: int, properties: bytes, body: bytes, frame
     length = len(properties) + _CONTENT_HEADER_BYTES
     if length > room:
         raise AmqpError(f"the headers take {length} bytes, and a frame holds {room}")
-    out += (_HEADER_FRAME.pack(spec.FRAME_HEADER, channel, length, 60, size), properties)
-    if size > room:
-        view = memoryview(body)
-        for start in range(0, size, room):
-            part = view[start : start + room]
-            out += (_NEXT_FRAME.pack(_END, spec.FRAME_BODY, channel, len(part)), part)
-    elif size:
-        out += (_NEXT_FRAME.pack(_END, spec.FRAME_BODY, channel, size), body)
+    head = _HEADER_FRAME.pack(_HEADER, channel, length, 60, size)
+    if 0 < size <= room:
+        out += (head, properties, _NEXT_FRAME.pack(_END, _BODY, channel, size), body, _END)
+        return
+    out += (head, properties)
+    view = memoryview(body)
+    for start in range(0, size, room):
+        part = view[start : start + room]
+        out += (_NEXT_FRAME.pack(_END, _BODY, channel, len(part)), part)
     out.append(_END)
 
 
@@ -112,35 +116,37 @@ def decode_method(payload: bytes) -> Any:
         (index,) = _INDEX.unpack_from(payload)
         if index == _DELIVER:
             tag_at = 5 + payload[4]
-            tag, bits = _TAG_AND_BIT.unpack_from(payload, tag_at)
-            consumer, exchange, key = _read_names(payload[4:tag_at] + payload[tag_at + 9 :])
-            return _new(Deliver, (consumer, tag, bits & 1 == 1, exchange, key))
+            return _delivers[payload[4:tag_at] + payload[tag_at + 8 :]]
         if index == _ACK:
             tag, bits = _TAG_AND_BIT.unpack(payload[4:])
             return _new(Ack, (tag, bits & 1 == 1))
         if index == _PUBLISH:
-            return _read_publish(payload)
+            return _publishes[payload]
     except (IndexError, ValueError, struct.error):
         raise AmqpError("a method frame is malformed") from None
     return _decode_with_pika(index, payload[4:])
 
 
-@lru_cache(4096)
+@lru_cache(_REMEMBERED_ROUTES)
 def _write_names(*names: str) -> bytes:
     return b"".join(map(short_string, names))
 
 
-@lru_cache(4096)
-def _read_names(data: bytes) -> tuple[str, str, str]:
-    """A delivery's three names. A broker passes on any bytes as a key, so none are refused."""
-    first, second, third = (raw.decode(errors="replace") for raw in _split_names(data, 3))
-    return first, second, third
+def _read_deliver(fields: bytes) -> Deliver:
+    """A broker passes on any bytes as a key, so none are refused."""
+    bits_at = 1 + fields[0]
+    names = _split_names(fields[:bits_at] + fields[bits_at + 1 :], 3)
+    consumer, exchange, key = (raw.decode(errors="replace") for raw in names)
+    return Deliver(consumer, bool(fields[bits_at] & 1), exchange, key)
 
 
-@lru_cache(4096)
 def _read_publish(payload: bytes) -> Publish:
     exchange, key = _split_names(payload[6:-1], 2)
     return Publish(exchange.decode(), key.decode(), bool(payload[-1] & 1), bool(payload[-1] & 2))
+
+
+_delivers = Memo(_read_deliver, _REMEMBERED_ROUTES)
+_publishes = Memo(_read_publish, _REMEMBERED_ROUTES)
 
 
 def _split_names(data: bytes, count: int) -> list[bytes]:

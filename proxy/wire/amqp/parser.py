@@ -14,8 +14,11 @@ Command: TypeAlias = tuple[int, Any, bytes, bytes]
 
 _FRAME = struct.Struct(">BHI")
 _CONTENT_HEADER = struct.Struct(">HxxQ")
+_HEADER_FRAME = struct.Struct(">BHIHxxQ")
+_NEXT_FRAME = struct.Struct(">BBHI")
 _WITH_CONTENT = frozenset({Publish, Deliver, spec.Basic.Return, spec.Basic.GetOk})
 _BODIES_AT_ONCE = 4
+_BAD_END = "a frame does not end where its length says"
 
 
 class Greeting(NamedTuple):
@@ -58,6 +61,7 @@ class Parser:
         self._announced: dict[int, Any] = {}  # by channel, a method that awaits its header
         self._contents: dict[int, _Content] = {}
         self._held = 0
+        self._body_frame: tuple[int, int] | None = None  # an unfinished one's channel and rest
         self._error: AmqpError | None = None
 
     @property
@@ -92,55 +96,59 @@ class Parser:
             return self._greet(data, commands)
         at, size = 0, len(data)
         announced, contents, room = self._announced, self._contents, self.frame_max - FRAME_OVERHEAD
+        largest_whole = min(room, self.body_bytes)
+        if self._body_frame:
+            at = self._read_body_frame(*self._body_frame, data, 0, commands)
         self._needed = _FRAME.size
         while size - at >= 7:
             kind, channel, length = _FRAME.unpack_from(data, at)
             if length > room:
                 raise self._too_long(data[at : at + 4], length)
             start = at + 7
+            if kind == 3:
+                at = self._read_body_frame(channel, length, data, start, commands)
+                continue
             end = start + length
             if end >= size:
                 self._needed = length + FRAME_OVERHEAD
                 break
             if data[end] != 0xCE:
-                raise AmqpError("a frame does not end where its length says")
+                raise AmqpError(_BAD_END)
             at = end + 1
-            if kind == 1:
-                if channel in announced or channel in contents:
-                    raise AmqpError("a method came in place of content", spec.UNEXPECTED_FRAME)
-                if channel > self.channel_max:
-                    raise AmqpError(f"channel {channel} is past the limit", spec.NOT_ALLOWED)
-                method = decode_method(data[start:end])
-                if type(method) in _WITH_CONTENT:
-                    announced[channel] = method
-                else:
-                    commands.append((channel, method, b"", b""))
-            elif kind == 2:
-                method = announced.pop(channel, None)
-                if method is None or length < 14:
-                    raise AmqpError("a stray or short content header", spec.UNEXPECTED_FRAME)
-                class_id, body_size = _CONTENT_HEADER.unpack_from(data, start)
-                if class_id != 60:
-                    raise AmqpError("content of another class than basic", spec.UNEXPECTED_FRAME)
-                properties = data[start + 12 : end]
-                end = at + 7 + body_size
-                if not body_size:
-                    commands.append((channel, method, properties, b""))
-                elif (
+            if kind != 1:
+                self._read_other_frame(kind, channel, data[start:end], commands)
+                continue
+            if channel in announced or channel in contents:
+                raise AmqpError("a method came in place of content", spec.UNEXPECTED_FRAME)
+            if channel > self.channel_max:
+                raise AmqpError(f"channel {channel} is past the limit", spec.NOT_ALLOWED)
+            method = decode_method(data[start:end])
+            if type(method) not in _WITH_CONTENT:
+                commands.append((channel, method, b"", b""))
+                continue
+            # If a header frame and one with the whole body follow, there is nothing to assemble.
+            if size - at > 19:
+                kind, same, length, class_id, body_size = _HEADER_FRAME.unpack_from(data, at)
+                middle = at + 7 + length
+                end = middle + 8 + body_size
+                if (
                     end < size
-                    and _FRAME.unpack_from(data, at) == (3, channel, body_size)
+                    and kind == 2
+                    and same == channel
+                    and class_id == 60
+                    and 14 <= length <= room
+                    and 0 < body_size <= largest_whole
+                    and _NEXT_FRAME.unpack_from(data, middle) == (0xCE, 3, channel, body_size)
                     and data[end] == 0xCE
-                    and body_size <= room
-                    and body_size <= self.body_bytes
-                ):  # The whole body is in the next frame, so there is nothing to assemble.
-                    commands.append((channel, method, properties, data[at + 7 : end]))
+                ):
+                    commands.append(
+                        (channel, method, data[at + 19 : middle], data[middle + 8 : end])
+                    )
                     at = end + 1
-                else:
-                    self._begin_body(channel, method, properties, body_size, commands)
-            elif kind == 3:
-                self._add_to_body(channel, memoryview(data)[start:end], commands)
-            elif kind != 8 or channel or length:
-                raise AmqpError(f"a frame of type {kind} makes no sense here")
+                    continue
+            announced[channel] = method
+        if self._body_frame:
+            self._needed = 1
         return at
 
     def _greet(self, data: bytes, commands: list[Command]) -> int:
@@ -158,29 +166,55 @@ class Parser:
         size = length + FRAME_OVERHEAD
         return AmqpError(f"a frame of {size} bytes is past the limit of {self.frame_max}")
 
-    def _begin_body(
-        self, channel: int, method: Any, properties: bytes, size: int, commands: list[Command]
+    def _read_other_frame(
+        self, kind: int, channel: int, payload: bytes, commands: list[Command]
     ) -> None:
-        keep = size <= self.body_bytes
+        if kind == spec.FRAME_HEADER:
+            self._begin_content(channel, payload, commands)
+        elif kind != spec.FRAME_HEARTBEAT or channel or payload:
+            raise AmqpError(f"a frame of type {kind} makes no sense here")
+
+    def _begin_content(self, channel: int, header: bytes, commands: list[Command]) -> None:
+        method = self._announced.pop(channel, None)
+        if method is None or len(header) < 14:
+            raise AmqpError("a stray or short content header", spec.UNEXPECTED_FRAME)
+        class_id, size = _CONTENT_HEADER.unpack_from(header)
+        if class_id != 60:
+            raise AmqpError("content of another class than basic", spec.UNEXPECTED_FRAME)
+        properties, keep = header[_CONTENT_HEADER.size :], size <= self.body_bytes
+        if not size:
+            commands.append((channel, method, properties, b""))
+            return
         self._contents[channel] = _Content(method, properties, size, keep)
         if not keep:
             commands.append((channel, Oversized(size), b"", b""))
 
-    def _add_to_body(self, channel: int, part: memoryview, commands: list[Command]) -> None:
+    def _read_body_frame(
+        self, channel: int, length: int, data: bytes, start: int, commands: list[Command]
+    ) -> int:
+        """Take as much as has come, so that a body is copied once. Says where that ends."""
         content = self._contents.get(channel)
         if content is None:
             raise AmqpError("a stray body frame", spec.UNEXPECTED_FRAME)
-        content.missing -= len(part)
-        if content.missing < 0:
+        if length > content.missing:
             raise AmqpError("a body is longer than its header says")
+        end = start + length
+        part = memoryview(data)[start:end]
+        content.missing -= len(part)
+        if content.body is not None:
+            self._held += content.body.write(part)
+        if end >= len(data):
+            self._body_frame = (channel, length - len(part))
+            return len(data)
+        self._body_frame = None
+        if data[end] != 0xCE:
+            raise AmqpError(_BAD_END)
         if not content.missing:
             del self._contents[channel]
-        if content.body is None:
-            return
-        self._held += content.body.write(part)
-        if not content.missing:
-            body = content.body.getvalue()
-            self._held -= len(body)
-            commands.append((channel, content.method, content.properties, body))
+            if content.body is not None:
+                body = content.body.getvalue()
+                self._held -= len(body)
+                commands.append((channel, content.method, content.properties, body))
         elif self._held > _BODIES_AT_ONCE * self.body_bytes:
             raise AmqpError("too many unfinished messages at once", spec.RESOURCE_ERROR)
+        return end + 1

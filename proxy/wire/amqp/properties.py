@@ -7,13 +7,12 @@ The well-known properties stand among the headers as text. `persistent` is the d
 import re
 import struct
 from collections.abc import Callable
-from functools import lru_cache
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 from proxy.core.message import PROPERTIES, SHADOWED_PREFIX, Headers, Typed
 from proxy.wire.amqp.errors import AmqpError
-from proxy.wire.amqp.tables import decode_table, encode_value, short_string
+from proxy.wire.amqp.tables import OCTETS, encode_value, read_entries, short_string
+from proxy.wire.memo import Memo
 
 _TABLE, _REPLY_TO, _CLUSTER_ID = "(table)", "(reply-to)", "(cluster-id)"
 _IN_WIRE_ORDER = (
@@ -33,75 +32,88 @@ _IN_WIRE_ORDER = (
     _CLUSTER_ID,
 )
 _FLAGS = {name: 0x8000 >> place for place, name in enumerate(_IN_WIRE_ORDER)}
-_TABLE_FLAG = _FLAGS[_TABLE]
-_BEFORE_ALL = 0x10000
-_NUMBER_BYTES = {"persistent": 1, "priority": 1, "timestamp": 8}
+_TABLE_FLAG, _REPLY_TO_FLAG = _FLAGS[_TABLE], _FLAGS[_REPLY_TO]
+_TABLE_PLACE, _REPLY_TO_PLACE = _IN_WIRE_ORDER.index(_TABLE), _IN_WIRE_ORDER.index(_REPLY_TO)
+_NO_FIELDS = [b""] * len(_IN_WIRE_ORDER)
+_NUMBER_BYTES = {"priority": 1, "timestamp": 8}
+_TEXTS = PROPERTIES - {"persistent", *_NUMBER_BYTES}
 _MODES = {"true": b"\2", "false": b"\1"}
 _MODE_NAMES = {2: "true", 1: "false"}
 _SHADOWED = re.compile(f"(?:{re.escape(SHADOWED_PREFIX)})*(?:{'|'.join(PROPERTIES)})")
 _DIGITS = re.compile("0|[1-9][0-9]{0,19}")
 _LENGTH = struct.Struct(">I")
-_REMEMBERED_NAMES = 1024
+_FLAG_BYTES = struct.Struct(">H")
 
-_Place: TypeAlias = tuple[int, Callable[[Any], bytes], bytes]
-"""A header's property flag (0 in the table), what writes its value, and its name in the table."""
+_Place: TypeAlias = tuple[int, int, Callable[[Any], bytes], bytes]
+"""A header's flag and place among the properties, what writes its value, and its name in the
+table. The flag is 0 for an entry of the table."""
 
 
 def decode_properties(data: bytes, lenient: bool = False) -> tuple[Headers, str | None]:
     """The headers and `reply_to`. `lenient` leaves out a table that cannot be read."""
     headers: Headers = {}
-    table: Headers = {}
     reply_to = None
     at = 2
     try:
-        for name, width in _present(data[:2]):
-            if name == "persistent":
-                if data[at] in _MODE_NAMES:
-                    headers[name] = _MODE_NAMES[data[at]]
+        for name in _present[data[0] << 8 | data[1]]:
+            if name in _TEXTS:
+                start = at + 1
+                at = start + data[at]
+                try:
+                    headers[name] = data[start:at].decode()
+                except UnicodeDecodeError:
+                    headers[name] = Typed("S", data[start:at])
+            elif name == "persistent":
+                if mode := _MODE_NAMES.get(data[at]):
+                    headers[name] = mode
                 at += 1
-            elif width:
-                headers[name] = str(int.from_bytes(data[at : at + width]))
-                at += width
             elif name is _TABLE:
                 try:
-                    table, at = decode_table(data, at)
+                    at = read_entries(data, at, headers, _header_names)
                 except AmqpError:
                     if not lenient:
                         raise
+                    headers = {name: headers[name] for name in headers if name in PROPERTIES}
                     at += 4 + _LENGTH.unpack_from(data, at)[0]
+            elif name in _NUMBER_BYTES:
+                start, at = at, at + _NUMBER_BYTES[name]
+                headers[name] = str(int.from_bytes(data[start:at]))
             else:
                 start, at = at + 1, at + 1 + data[at]
                 if name is _REPLY_TO:
-                    reply_to = data[start:at].decode(errors="replace")
-                elif name is not _CLUSTER_ID:
-                    try:
-                        headers[name] = data[start:at].decode()
-                    except UnicodeDecodeError:
-                        headers[name] = Typed("S", data[start:at])
+                    reply_to = data[start:at].decode("utf-8", "replace")
     except (IndexError, struct.error):
         at = -1
     if at != len(data):
         raise AmqpError("the message properties are malformed")
-    if not PROPERTIES.isdisjoint(table) or SHADOWED_PREFIX in "".join(table):
-        table = {SHADOWED_PREFIX + k if _SHADOWED.fullmatch(k) else k: v for k, v in table.items()}
-    headers.update(table)
     return headers, reply_to
 
 
-@lru_cache(256)
-def _present(flag_bytes: bytes) -> tuple[tuple[str, int], ...]:
-    """The properties that follow these flags, each with its width if it is a number."""
-    flags = int.from_bytes(flag_bytes)
+@Memo
+def _present(flags: int) -> list[str]:
+    """The properties that follow these flags."""
     if flags & 3:
         raise AmqpError("the message has unknown properties")
-    return tuple((name, _NUMBER_BYTES.get(name, 0)) for name in _FLAGS if flags & _FLAGS[name])
+    return [name for name, flag in _FLAGS.items() if flags & flag]
+
+
+@Memo
+def _header_names(entry_name: bytes) -> str:
+    name = entry_name.decode("utf-8", "replace")
+    return SHADOWED_PREFIX + name if _SHADOWED.fullmatch(name) else name
 
 
 def _write_text(value: Any) -> bytes:
-    if type(value) is str:
-        return short_string(value)
+    try:
+        raw: bytes = value.encode() if type(value) is str else _undecoded(value)
+        return OCTETS[len(raw)] + raw
+    except (IndexError, UnicodeEncodeError):
+        raise AmqpError("not a short text") from None
+
+
+def _undecoded(value: Any) -> Any:
     if type(value) is Typed and value.kind == "S":
-        return short_string(value.value)
+        return value.value
     raise AmqpError("not text")
 
 
@@ -131,18 +143,15 @@ _WRITERS = {
 }
 
 
-@lru_cache(_REMEMBERED_NAMES)
 def _usual_place(name: str) -> _Place:
     if name in PROPERTIES:
-        return _FLAGS[name], _WRITERS.get(name, _write_text), b""
-    if _SHADOWED.fullmatch(name):
+        return _FLAGS[name], _IN_WIRE_ORDER.index(name), _WRITERS.get(name, _write_text), b""
+    if name.startswith(SHADOWED_PREFIX) and _SHADOWED.fullmatch(name):
         name = name.removeprefix(SHADOWED_PREFIX)
-    return 0, encode_value, short_string(name)
+    return 0, _TABLE_PLACE, encode_value, short_string(name)
 
 
-@lru_cache(256)
-def _in_wire_order(*flags: int) -> Callable[[dict[int, bytes]], tuple[bytes, ...]]:
-    return itemgetter(*sorted(flags, reverse=True))
+_usual_places = Memo(_usual_place)
 
 
 def _in_the_table(misfits: Headers) -> Headers:
@@ -164,47 +173,47 @@ class PropertyEncoder:
     ) -> None:
         self._withholds = withholds
         self._stow = stow
-        self._places: dict[str, _Place] = {}
+        self._places = Memo(self._find_place)
 
     def encode(
         self, headers: Headers, reply_to: str | None = None, own: Headers | None = None
     ) -> bytes:
         """`own` headers are the caller's and never withheld. What they displace is a misfit."""
-        fields = {0: b""}  # by flag, with a spare so that `itemgetter` always gives a tuple
+        fields = _NO_FIELDS.copy()
         entries: list[bytes] = []
         misfits: Headers = {}
-        places = self._places
+        flags, places = 0, self._places
         for name, value in headers.items():
             try:
-                flag, write, entry_name = places.get(name) or self._find_place(name)
+                flag, place, write, entry_name = places[name]
                 if flag:
-                    fields[flag] = write(value)
+                    fields[place] = write(value)
+                    flags += flag
                 else:
                     entries += (entry_name, write(value))
             except AmqpError:
                 misfits[name] = value
         for name, value in own.items() if own else ():
-            flag, write, entry_name = _usual_place(name)
+            flag, place, write, entry_name = _usual_places[name]
             if not flag:
                 entries += (entry_name, write(value))
                 continue
-            if flag in fields:
+            if fields[place]:
                 misfits[name] = headers[name]
-            fields[flag] = write(value)
+            else:
+                flags += flag
+            fields[place] = write(value)
         if misfits:
             for name, value in self._stow(misfits).items():
-                entries += (_usual_place(name)[2], encode_value(value))
+                entries += (_usual_places[name][3], encode_value(value))
         if reply_to is not None:
-            fields[_FLAGS[_REPLY_TO]] = short_string(reply_to)
+            fields[_REPLY_TO_PLACE] = _write_text(reply_to)
+            flags += _REPLY_TO_FLAG
         if entries:
             table = b"".join(entries)
-            fields[_TABLE_FLAG] = _LENGTH.pack(len(table)) + table
-        fields[_BEFORE_ALL] = sum(fields).to_bytes(2)
-        return b"".join(_in_wire_order(*fields)(fields))
+            fields[_TABLE_PLACE] = _LENGTH.pack(len(table)) + table
+            flags += _TABLE_FLAG
+        return _FLAG_BYTES.pack(flags) + b"".join(fields)
 
     def _find_place(self, name: str) -> _Place:
-        place = _usual_place(name)
-        if len(self._places) >= _REMEMBERED_NAMES:
-            self._places.clear()
-        self._places[name] = place = (0, _refuse, b"") if self._withholds(name) else place
-        return place
+        return (0, _TABLE_PLACE, _refuse, b"") if self._withholds(name) else _usual_place(name)

@@ -9,6 +9,7 @@ from pika import spec
 
 from proxy.core.message import Headers, Typed
 from proxy.wire.amqp.errors import AmqpError
+from proxy.wire.memo import Memo
 
 MAX_NESTING = 32
 
@@ -22,14 +23,15 @@ _NUMBERS = {
 # RabbitMQ drops a connection that sends it these spellings of the same types.
 _SPELLINGS = {"U": "s", "L": "l"}
 _INT32 = range(-(2**31), 2**31)
-_OCTETS = [bytes((number,)) for number in range(256)]
+OCTETS = [bytes((number,)) for number in range(256)]
 _STRING = ord("S")
+_NAMES: Memo[bytes, str] = Memo(lambda raw: raw.decode(errors="replace"))
 
 
 def short_string(text: str | bytes) -> bytes:
     try:
         raw = text.encode() if isinstance(text, str) else text
-        return _OCTETS[len(raw)] + raw
+        return OCTETS[len(raw)] + raw
     except (IndexError, ValueError):
         raise AmqpError("a name must be at most 255 bytes of UTF-8", spec.SYNTAX_ERROR) from None
 
@@ -87,24 +89,25 @@ def _check_depth(depth: int) -> None:
 
 def decode_table(data: bytes, at: int = 0) -> tuple[Headers, int]:
     """The table whose length stands at `at`, and where it ends."""
-    try:
-        return _read_table(data, at, 0)
-    except (IndexError, struct.error):
-        raise AmqpError("a field table is cut short") from None
-
-
-def _read_table(data: bytes, at: int, depth: int) -> tuple[Headers, int]:
-    end = at + 4 + _LENGTH.unpack_from(data, at)[0]
-    at += 4
-    depth += 1
     table: Headers = {}
-    while at < end:
-        value_at = at + 1 + data[at]
-        name = data[at + 1 : value_at].decode("utf-8", "replace")
-        table[name], at = _read_value(data, value_at, depth)
+    return table, read_entries(data, at, table, _NAMES)
+
+
+def read_entries(
+    data: bytes, at: int, into: Headers, names: Mapping[bytes, str], depth: int = 1
+) -> int:
+    """Add a table's entries under the `names` for their own, and say where it ends."""
+    try:
+        end: int = at + 4 + _LENGTH.unpack_from(data, at)[0]
+        at += 4
+        while at < end:
+            value_at = at + 1 + data[at]
+            into[names[data[at + 1 : value_at]]], at = _read_value(data, value_at, depth)
+    except (IndexError, struct.error):
+        at, end = 0, -1
     if at != end or end > len(data):
-        raise IndexError
-    return table, end
+        raise AmqpError("a field table is cut short")
+    return end
 
 
 def _read_value(data: bytes, at: int, depth: int) -> tuple[Any, int]:
@@ -132,7 +135,8 @@ def _read_value(data: bytes, at: int, depth: int) -> tuple[Any, int]:
         return data[at + 4 : end], end
     _check_depth(depth)
     if kind == "F":
-        return _read_table(data, at, depth)
+        table: Headers = {}
+        return table, read_entries(data, at, table, _NAMES, depth + 1)
     items = []
     at += 4
     while at < end:
