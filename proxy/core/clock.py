@@ -50,32 +50,34 @@ def sleep(seconds: float) -> Deferred[None]:
 
 
 class _Turns:
-    """Work that waits until the sockets that are ready have been read."""
+    """Work that waits until the sockets that are ready have been read.
+
+    It follows the reactor's own look at the sockets. A timer for each turn would cost as much as
+    carrying two messages.
+    """
 
     def __init__(self) -> None:
         self._due: dict[Callable[[], object], None] = {}
-        self._requested = False
+        self._poll: Callable[[float | None], None] | None = None
         self._worked_at = self._awake_until = 0.0
 
     def soon(self, callback: Callable[[], object]) -> None:
         """Call once, however often asked. This is what turns many small events into one batch."""
         self._due[callback] = None
-        if not self._requested:
-            self._requested = True
-            later(0, self._end)
+        if self._poll is None:
+            self._poll, reactor().doIteration = reactor().doIteration, self._turn
 
-    def _end(self) -> None:
-        now = time.monotonic()
+    def _turn(self, timeout: float | None) -> None:
+        assert self._poll is not None
+        awake = time.monotonic() < self._awake_until
+        self._poll(0 if self._due or awake else timeout)
         if self._due:
-            brisk = now - self._worked_at < _AWAKE_SECONDS
+            brisk = time.monotonic() - self._worked_at < _AWAKE_SECONDS
             self._work()
-            now = self._worked_at = time.monotonic()
-            self._awake_until = now + _AWAKE_SECONDS if brisk else 0
-        else:
+            self._worked_at = time.monotonic()
+            self._awake_until = self._worked_at + _AWAKE_SECONDS if brisk else 0
+        elif awake:
             os.sched_yield()
-        self._requested = bool(self._due) or now < self._awake_until
-        if self._requested:
-            later(0, self._end)
 
     def _work(self) -> None:
         due = self._due

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from twisted.application.service import Service
+from twisted.internet.asyncioreactor import AsyncioSelectorReactor
 from twisted.internet.defer import Deferred
 from twisted.internet.error import ReactorNotRunning
 from twisted.python import usage
@@ -68,6 +69,8 @@ class Options(usage.Options):
 
 
 def makeService(options: Any) -> ProxyService:
+    if isinstance(reactor(), AsyncioSelectorReactor):  # it has no turns for `soon` to follow
+        sys.exit("Error: mqproxy cannot run on the asyncio reactor; leave out --reactor")
     try:
         file = options["config"] or os.environ.get("MQPROXY_CONFIG")
         return ProxyService(Server(Path(file) if file else None))

@@ -80,6 +80,10 @@ def test_an_installed_copy_serves_through_both_launchers(package, source, tmp_pa
         assert server.returncode == 0
     assert output == "installed\nagain\n"
 
+    on_asyncio = [*twistd[:-1], "--reactor=asyncio", "mqproxy", *config]
+    refused = subprocess.run(on_asyncio, capture_output=True, text=True, check=False, **options)
+    assert (refused.returncode, "asyncio reactor" in refused.stderr) == (1, True)
+
 
 def files(folder):
     return {
