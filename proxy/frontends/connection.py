@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 from twisted.internet.interfaces import IDelayedCall
@@ -16,7 +16,7 @@ from proxy.core.session import Session
 from proxy.core.settings import MIB
 from proxy.frontends.fairness import Fairness
 from proxy.net.heartbeat import Heartbeat
-from proxy.net.outlet import READ_BYTES
+from proxy.net.outlet import READ_BYTES, Piece
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,8 @@ class Line(Protocol):
     def identify(self) -> tuple[str, str | None]:
         """The peer's address, and the name in its verified certificate."""
 
-    def write(self, frames: list[bytes]) -> None: ...
+    def write(self, pieces: Sequence[Piece], per_frame: int = 1) -> None:
+        """Whole frames, each in `per_frame` pieces, so that a large body need not be copied."""
 
     def when_sent(self, callback: Callable[[], object]) -> None:
         """Call back once the socket has taken all that is written; never, if it fails."""
@@ -159,9 +160,9 @@ class ClientConnection(ABC):
             self._busy = False
             soon(self._work)
 
-    def write(self, frames: list[bytes]) -> None:
+    def write(self, pieces: Sequence[Piece], per_frame: int = 1) -> None:
         if not self._said_goodbye:
-            self.line.write(frames)
+            self.line.write(pieces, per_frame)
             if self._heartbeat is not None:
                 self._heartbeat.spoke = True
             if self.line.backlog > _UNREAD_BYTES:

@@ -1,16 +1,14 @@
 """Client connections over TCP and TLS."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from twisted.internet.protocol import Factory, Protocol, connectionDone
 from twisted.python.failure import Failure
 
 from proxy.frontends.connection import ClientConnection, Line
-from proxy.net.outlet import Outlet, socket_transport
+from proxy.net.outlet import Outlet, Piece, socket_transport
 from proxy.net.peers import certified_name, peer_name
-
-_JOINED_BYTES = 32 * 1024
 
 
 class SocketLine:
@@ -52,11 +50,8 @@ class TcpLine(SocketLine, Protocol):
         self._outlet.stopProducing()
         self._connection.lost()
 
-    def write(self, frames: list[bytes]) -> None:
-        if len(frames[0]) < _JOINED_BYTES:
-            frames = [b"".join(frames)]
-        for frame in frames:
-            self._outlet.write(frame)
+    def write(self, pieces: Sequence[Piece], per_frame: int = 1) -> None:
+        self._outlet.write(*pieces)
 
     def when_sent(self, callback: Callable[[], object]) -> None:
         self._outlet.when_sent(callback)

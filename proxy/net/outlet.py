@@ -2,15 +2,20 @@
 
 import socket
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from twisted.internet.abstract import FileDescriptor
 
 from proxy.core.clock import cancel, later, soon
 
+Piece: TypeAlias = bytes | memoryview
+
 READ_BYTES = 256 * 1024
 _WRITE_BYTES = 1024 * 1024
 _WAKE_UP_BYTES = 4096
+_JOINED_BYTES = 2048
+"""Pieces that are smaller on average are quicker to copy into one than to hand over singly."""
+_CHUNKS_AT_ONCE = 1024  # IOV_MAX
 _LINGER_SECONDS = 10
 
 
@@ -48,7 +53,7 @@ class Outlet:
         self._tcp = tcp
         handle = self._tcp.getHandle()
         self._direct: socket.socket | None = handle if transport is tcp else None
-        self._chunks: list[bytes | memoryview] | None = []  # None once the peer is gone
+        self._chunks: list[Piece] | None = []  # None once the peer is gone
         self._watchers: list[tuple[int, Callable[[], object]]] = []
         self.written = 0  # bytes ever given to `write`
         self._sent = 0
@@ -66,10 +71,11 @@ class Outlet:
         """Bytes that the socket has not taken yet."""
         return self.written - self._sent
 
-    def write(self, data: bytes) -> None:
-        if self._chunks is not None and not self._closing and data:
-            self._chunks.append(data)
-            self.written += len(data)
+    def write(self, *pieces: Piece) -> None:
+        size = sum(map(len, pieces))
+        if self._chunks is not None and not self._closing and size:
+            self._chunks += (b"".join(pieces),) if size < _JOINED_BYTES * len(pieces) else pieces
+            self.written += size
             soon(self.flush)
 
     def when_sent(self, callback: Callable[[], object]) -> None:
@@ -89,27 +95,13 @@ class Outlet:
                 soon(self.flush)
 
     def flush(self) -> None:
-        while self._chunks and not self._waiting:
-            piece = self._next_piece(self._chunks)
-            if self._direct is not None:
-                try:
-                    sent = self._direct.send(piece)
-                except BlockingIOError:
-                    sent = 0
-                except OSError:
-                    # Reading goes on, and finds the end after whatever the peer still sent.
-                    self._chunks = None
-                    if self._closing:
-                        self._tcp.abortConnection()
-                    return
-                self._sent += sent
-                if sent == len(piece):
-                    continue
-                piece = memoryview(piece)[sent:]
-            self._waiting = min(len(piece), _WAKE_UP_BYTES if self._direct else _WRITE_BYTES)
-            if len(piece) > self._waiting:
-                self._chunks.insert(0, memoryview(piece)[self._waiting :])
-            self._transport.write(bytes(piece[: self._waiting]))
+        if self._chunks and not self._waiting and self._direct is not None:
+            self._send(self._direct, self._chunks)
+        if self._chunks and not self._waiting:
+            size = _WAKE_UP_BYTES if self._direct else _WRITE_BYTES
+            piece = b"".join(_take(self._chunks, size))
+            self._waiting = len(piece)
+            self._transport.write(piece)
         while self._watchers and self._watchers[0][0] <= self._sent:
             self._watchers.pop(0)[1]()
         if self._closing and self._chunks == [] and not self._waiting:
@@ -117,18 +109,22 @@ class Outlet:
             self._tcp.unregisterProducer()
             self._transport.loseConnection()
 
-    @staticmethod
-    def _next_piece(chunks: list[bytes | memoryview]) -> bytes | memoryview:
-        """Small chunks joined, or a large one as it is."""
-        size = count = 0
-        for chunk in chunks:
-            size += len(chunk)
-            if count and size > _WRITE_BYTES:
-                break
-            count += 1
-        piece = chunks[0] if count == 1 else b"".join(chunks[:count])
-        del chunks[:count]
-        return piece
+    def _send(self, direct: socket.socket, chunks: list[Piece]) -> None:
+        try:
+            sent = direct.sendmsg(chunks[:_CHUNKS_AT_ONCE])
+        except BlockingIOError:
+            return
+        except OSError:
+            # Reading goes on, and finds the end after whatever the peer still sent.
+            self._chunks = None
+            if self._closing:
+                self._tcp.abortConnection()
+            return
+        self._sent += sent
+        if self._sent == self.written:
+            chunks.clear()
+        else:
+            _take(chunks, sent)
 
     def resumeProducing(self) -> None:
         self._sent += self._waiting
@@ -142,3 +138,17 @@ class Outlet:
         self._chunks = None
         self._watchers.clear()
         cancel(self._linger)
+
+
+def _take(chunks: list[Piece], size: int) -> list[Piece]:
+    """Remove up to `size` bytes from the front, without copying them."""
+    taken: list[Piece] = []
+    for chunk in chunks:
+        if len(chunk) > size:
+            view = memoryview(chunk)
+            chunks[: len(taken) + 1] = [view[size:]]
+            return [*taken, view[:size]]
+        taken.append(chunk)
+        size -= len(chunk)
+    chunks.clear()
+    return taken

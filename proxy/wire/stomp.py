@@ -13,6 +13,7 @@ VERSIONS = ("1.0", "1.1", "1.2")
 _HANDSHAKE = frozenset({"CONNECT", "STOMP", "CONNECTED"})
 _CR = 13
 _LONG_HEAD = "the headers are over the limit of {} bytes"
+_LONG_BODY = "the body is longer than its content-length"
 _BLANK_LINES = re.compile(rb"[\r\n]*")
 _HEAD_END = re.compile(rb"\r?\n\r?\n")
 _ESCAPE = re.compile(r"\\.?", re.DOTALL)
@@ -37,13 +38,15 @@ class FrameError(Exception):
 class Parser:
     """Turns bytes, split anywhere, into frames."""
 
-    __slots__ = ("_chunks", "_limits", "_missing", "_size", "version")
+    __slots__ = ("_begun", "_chunks", "_limits", "_missing", "_size", "_start", "version")
 
     def __init__(self, frame_bytes: int, header_bytes: int, header_count: int) -> None:
         self.version = "1.0"
         self._limits = (frame_bytes, header_bytes, header_count)
         self._chunks: list[bytes] = []
+        self._start = 0  # of what is unread, in the first chunk
         self._size = 0
+        self._begun: tuple[str, dict[str, str], int] | None = None  # awaits a body of this length
         # What the unfinished frame still lacks, so that a long body is not scanned again with
         # every chunk: a number of bytes, or None for its closing NUL.
         self._missing: int | None = 0
@@ -57,7 +60,8 @@ class Parser:
         self._limits = (frame_bytes, *self._limits[1:])
 
     def feed(self, data: bytes) -> None:
-        self._chunks.append(data)
+        if data:
+            self._chunks.append(data)
         self._size += len(data)
         if self._missing is not None:
             self._missing -= len(data)
@@ -72,17 +76,49 @@ class Parser:
         """
         if self._missing is None or self._missing > 0 or not self._chunks:
             return []
-        data = b"".join(self._chunks)
+        if self._begun is not None:
+            return [self._finish(*self._begun)]
+        if len(self._chunks) > 1:
+            self._chunks, self._start = [self._take(self._size)], 0
         frames: list[Frame] = []
-        rest = data[self._parse(data, frames) :]
-        self._chunks = [rest] if rest else []
-        self._size = len(rest)
+        self._skip_to(self._parse(self._chunks[0], self._start, frames))
         return frames
 
-    def _parse(self, data: bytes, frames: list[Frame]) -> int:
+    def _finish(self, command: str, headers: dict[str, str], length: int) -> Frame:
+        body = self._take(length)
+        if self._chunks[0][self._start]:
+            raise FrameError(_LONG_BODY, headers)
+        self._size -= length
+        self._begun, self._missing = None, 0
+        self._skip_to(self._start + 1)
+        return command, headers, body
+
+    def _take(self, size: int) -> bytes:
+        """The next bytes, copied once however many chunks they lie in."""
+        parts: list[bytes | memoryview] = []
+        start = self._start
+        for chunk in self._chunks:
+            if len(chunk) - start > size:
+                break
+            parts.append(memoryview(chunk)[start:] if start else chunk)
+            start, size = 0, size - len(parts[-1])
+        del self._chunks[: len(parts)]
+        if size:
+            parts.append(memoryview(self._chunks[0])[start : start + size])
+        self._start = start + size
+        return b"".join(parts)
+
+    def _skip_to(self, place: int) -> None:
+        self._size -= place - self._start
+        self._start = place
+        if place == len(self._chunks[0]):
+            del self._chunks[0]
+            self._start = 0
+
+    def _parse(self, data: bytes, start: int, frames: list[Frame]) -> int:
         """Append the frames in `data`, and return where the remainder starts."""
         frame_bytes, header_bytes, header_count = self._limits
-        find, size, start = data.find, len(data), 0
+        find, size = data.find, len(data)
         self._missing = 0
         try:
             while start < size:
@@ -128,10 +164,13 @@ class Parser:
                 if end - start > frame_bytes:
                     raise FrameError(f"the frame is over the limit of {frame_bytes} bytes", headers)
                 if end >= size:
-                    self._missing = end + 1 - size if "content-length" in headers else None
+                    self._missing = None
+                    if "content-length" in headers:
+                        self._missing, start = end + 1 - size, body_start
+                        self._begun = command, headers, end - body_start
                     break
                 if data[end]:
-                    raise FrameError("the body is longer than its content-length", headers)
+                    raise FrameError(_LONG_BODY, headers)
                 frames.append((command, headers, data[body_start:end]))
                 start = end + 1
                 if command in _HANDSHAKE:
@@ -183,28 +222,18 @@ def escape(text: str, version: str) -> str:
 
 def header_lines(headers: Mapping[str, str], version: str) -> str:
     """One line for each header, each with its line end."""
-    if not headers:
-        return ""
-    lines = "\n".join(map(":".join, headers.items())) + "\n"
-    count = len(headers)
-    if (
-        lines.count(":") == count == lines.count("\n")
-        and "\\" not in lines
-        and "\r" not in lines
-        and "\0" not in lines
-    ):
-        return lines
-    return "".join(
-        [
-            f"{_escaped_name(name, version)}:{escape(value, version)}\n"
-            for name, value in headers.items()
-        ]
-    )
+    values = tuple(headers.values())
+    text = "".join(values)
+    if ":" in text or "\n" in text or "\\" in text or "\r" in text or "\0" in text:
+        values = tuple([escape(value, version) for value in values])
+    return _template(version, *headers) % values
 
 
 @lru_cache(256)
-def _escaped_name(name: str, version: str) -> str:
-    return escape(name, version).replace(":", "\\c")  # even 1.0 cannot have a colon there
+def _template(version: str, *names: str) -> str:
+    """A template for the values. Even 1.0 cannot have a colon in a name."""
+    written = (escape(name, version).replace(":", "\\c").replace("%", "%%") for name in names)
+    return "".join([f"{name}:%s\n" for name in written])
 
 
 def encode(

@@ -37,7 +37,7 @@ def bytewise(data):
 cuts = st.lists(st.integers(0, 1000), max_size=8)
 # What each version can carry in a header's name, and in its value.
 ALPHABETS = {
-    "1.0": ("ac\\é ", "ac\\é :"),
+    "1.0": ("ac\\é %", "ac\\é :%"),
     "1.1": ("acn\\é :\n",) * 2,
     "1.2": ("acnr\\é :\n\r",) * 2,
 }

@@ -192,8 +192,8 @@ class Conversation:
                 error, {} if receipt is None else {"receipt-id": receipt}, at_once=True
             )
 
-    def write_messages(self, frames: list[bytes], deliveries: list[Delivery]) -> None:
-        self._connection.write(frames)
+    def write_messages(self, pieces: list[bytes], deliveries: list[Delivery]) -> None:
+        self._connection.write(pieces, len(pieces) // len(deliveries))
         if self.session.tracer is not None:
             for message in (each.message for each in deliveries):
                 shown = {"destination": str(message.destination), "message-id": message.id}

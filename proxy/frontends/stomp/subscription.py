@@ -81,7 +81,8 @@ class Outflow:
         subscription, encoder, openings = self._subscription, self._encoder, self._openings
         owner, in_order = subscription.owner, subscription.in_order
         unacknowledged = None if subscription.is_auto else owner.unacknowledged
-        destination, opening, frames = None, b"", []
+        destination, opening = None, b""
+        pieces: list[bytes] = []
         for delivery in deliveries:
             message = delivery.message
             message_id = message.id
@@ -102,8 +103,8 @@ class Outflow:
             else:
                 head = encoder.head(message, message_id, 0)
                 message.encoded = (encoder, head)
-            frames.append(b"".join((opening, head, message.body, b"\0")))
-        owner.write_messages(frames, deliveries)
+            pieces += (opening, head, message.body, b"\0")
+        owner.write_messages(pieces, deliveries)
         if unacknowledged is None:
             owner.line.when_sent(partial(owner.session.ack, consumer, deliveries))
 

@@ -1,6 +1,6 @@
 """STOMP over WebSocket."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from struct import pack
 from typing import Any
 
@@ -13,7 +13,7 @@ from twisted.python.failure import Failure
 from proxy.core.entrance import Entrance
 from proxy.frontends.stomp.connection import Connection
 from proxy.frontends.tcp import SocketLine
-from proxy.net.outlet import Outlet, socket_transport
+from proxy.net.outlet import Outlet, Piece, socket_transport
 
 SUBPROTOCOLS = ("v12.stomp", "v11.stomp", "v10.stomp", "stomp")
 _TEXT, _BINARY = 0x81, 0x82  # final frames (RFC 6455, section 5.2)
@@ -91,9 +91,10 @@ class StompWebSocket(SocketLine, WebSocketServerProtocol):  # type: ignore[misc]
 
     # The line
 
-    def write(self, frames: list[bytes]) -> None:
+    def write(self, pieces: Sequence[Piece], per_frame: int = 1) -> None:
         if self.state == self.STATE_OPEN:
-            self._outlet.write(b"".join([part for each in frames for part in (_lead(each), each)]))
+            frames = map(b"".join, zip(*[iter(pieces)] * per_frame, strict=True))
+            self._outlet.write(*[part for each in frames for part in (_lead(each), each)])
 
     def when_sent(self, callback: Callable[[], object]) -> None:
         if self.state == self.STATE_OPEN:  # or else the frames before it were never written
