@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class Memo(dict[K, V]):
-    """`memo[key]` is `function(key)`, in half the time of `lru_cache`. When full, it starts over."""
+    """`memo[key]` is `function(key)`, quicker than by `lru_cache`. When full, it starts over."""
 
     __slots__ = ("_function", "_limit")
 
