@@ -8,7 +8,7 @@ from proxy.admin.access import PROJECT, Call
 from proxy.admin.projects import defined_in_file
 from proxy.config.catalog import USER, Catalog, user_key
 from proxy.config.model import UserConfig
-from proxy.core.errors import Invalid, NotFound
+from proxy.core.errors import Invalid, NotFound, OverLimit
 from proxy.core.passwords import hash_password
 from proxy.core.settings import DialectName
 from proxy.core.store import Change
@@ -74,6 +74,9 @@ async def put_user(call: Call, id: str, name: str, body: UserConfig) -> UserView
     def propose(catalog: Catalog) -> list[Change]:
         _check_changeable(catalog, id, name)
         before = catalog.tenants[id].users.get(name)
+        limit = catalog.config.limits.users
+        if before is None and len(catalog.added_users.get(id, ())) >= limit:
+            raise OverLimit(f"a tenant may have {limit} users besides the file's (limits.users)")
         password_hash = hashed or body.password_hash or (before and before.password_hash)
         record = body.model_dump() | {"password": None, "password_hash": password_hash}
         return [Change(USER, user_key(id, name), record)]

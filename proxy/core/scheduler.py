@@ -76,7 +76,7 @@ class Scheduler:
         self._wake.fire()
 
     async def add(self, runs: Sequence[Run]) -> list[Bounce]:
-        now = now_ms()
+        tenant, now = self._tenant, now_ms()
         try:
             items = [
                 Entry(
@@ -86,7 +86,7 @@ class Scheduler:
                 if (schedule := target.schedule) is not None
                 for message in messages
             ]
-            await self._tenant.store.put_delayed(self._tenant.name, items)
+            await tenant.store.put_delayed(tenant.name, items, tenant.settings.quotas.disk_bytes)
         except ProxyError as error:
             return bounce_runs(runs, error)
         if not self._wake_at or min(item.due for item in items) < self._wake_at:

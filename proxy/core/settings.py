@@ -38,7 +38,7 @@ ExchangeName = Annotated[str, AfterValidator(_declarable_exchange)]
 
 
 class Limits(Model):
-    """Limits on any one client, the same for every tenant."""
+    """Limits on any one client or project, the same for every tenant."""
 
     frame_bytes: PositiveInt = 16 * MIB
     header_count: PositiveInt = 1000
@@ -56,6 +56,10 @@ class Limits(Model):
     slow_subscriber_seconds: PositiveFloat = 10
     """How long a topic subscriber may stay over its buffer. At four times the size it has none."""
     delay_ms: PositiveInt = 366 * 24 * 3600 * 1000
+    users: PositiveInt = 10_000
+    """That the admin API may add to a tenant."""
+    profiles: PositiveInt = 10_000
+    """A project's HTTP senders and receivers together."""
 
 
 class Quotas(Model):

@@ -71,8 +71,11 @@ class Store(Protocol):
     def watch_standing(self, changed: Callable[[bool], None]) -> Callable[[], None]:
         """Hear when that changes. Leases are lost with it. Returns the call that stops it."""
 
-    async def put_delayed(self, scope: str, items: Sequence[Delayed]) -> None:
-        """Add, or replace by id."""
+    async def put_delayed(
+        self, scope: str, items: Sequence[Delayed], quota: int | None = None
+    ) -> None:
+        """Add, or replace by id. Raises `OverLimit`, and stores none, if adding them would bring
+        the scope's delayed messages past `quota` bytes."""
 
     async def due_delayed(self, scope: str, now: int) -> tuple[list[Delayed], int | None]:
         """A bounded batch of what is due, by time and then by order of adding; and when the

@@ -7,20 +7,25 @@ from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+from proxy.core.errors import OverLimit
+from proxy.store import usage
 from proxy.store.database import Database, Sql
 
 PAGE_BYTES = 4 * 1024 * 1024
 _PAGE_ROWS = 1000
 _ROWS_A_STATEMENT = 1000
+_OLDEST_ROWS = 100
+_EVENTS, _KEPT = "mqproxy_events", "mqproxy_kept"
+_WAS_SENT = "newest <= (SELECT sent FROM mqproxy_streams WHERE receiver = mqproxy_events.receiver)"
 
 TABLES = {
     # `written` counts the bytes ever logged; `sent` is the last event that a socket has taken.
     "mqproxy_streams": """receiver TEXT PRIMARY KEY, scope BYTEA NOT NULL, holder TEXT NOT NULL,
         newest BIGINT NOT NULL, sent BIGINT NOT NULL, written BIGINT NOT NULL""",
-    "mqproxy_events": """receiver TEXT, newest BIGINT, scope BYTEA NOT NULL,
-        written BIGINT NOT NULL, expires BIGINT NOT NULL, data BYTEA NOT NULL,
-        PRIMARY KEY (receiver, newest)""",
-    "mqproxy_kept": """receiver TEXT, number BIGINT, scope BYTEA NOT NULL, id BYTEA NOT NULL,
+    _EVENTS: """receiver TEXT, newest BIGINT, scope BYTEA NOT NULL,
+        written BIGINT NOT NULL, received BIGINT NOT NULL, expires BIGINT NOT NULL,
+        data BYTEA NOT NULL, PRIMARY KEY (receiver, newest)""",
+    _KEPT: """receiver TEXT, number BIGINT, scope BYTEA NOT NULL, id BYTEA NOT NULL,
         received BIGINT NOT NULL, expires BIGINT NOT NULL, data BYTEA NOT NULL,
         PRIMARY KEY (receiver, number)""",
 }
@@ -28,8 +33,10 @@ SCHEMA = (
     *(f"CREATE TABLE IF NOT EXISTS {name} ({columns})" for name, columns in TABLES.items()),
     "CREATE INDEX IF NOT EXISTS mqproxy_events_written ON mqproxy_events (receiver, written)",
     "CREATE INDEX IF NOT EXISTS mqproxy_events_expiry ON mqproxy_events (expires)",
+    "CREATE INDEX IF NOT EXISTS mqproxy_events_age ON mqproxy_events (scope, received, newest)",
     "CREATE INDEX IF NOT EXISTS mqproxy_kept_id ON mqproxy_kept (receiver, id)",
     "CREATE INDEX IF NOT EXISTS mqproxy_kept_expiry ON mqproxy_kept (expires)",
+    "CREATE INDEX IF NOT EXISTS mqproxy_kept_age ON mqproxy_kept (scope, received, number)",
 )
 
 
@@ -38,6 +45,8 @@ class Retention(NamedTuple):
     log_ms: int
     kept_count: int
     kept_ms: int
+    quota: int | None
+    """Bytes for all of the tenant's receivers together."""
 
 
 class Events(NamedTuple):
@@ -85,32 +94,44 @@ class Received:
     ) -> bool:
         """All earlier events count as sent. False if another stream has the log now."""
         data = b"\n".join(lines)
+        log_size = usage.size_of([data])
+        kept_size = usage.size_of(lines) if retention.kept_ms else 0
 
-        def write(sql: Sql) -> bool:
-            advance = """UPDATE mqproxy_streams
-                SET sent = newest, newest = newest + ?, written = written + ?
+        def write(sql: Sql) -> bool | None:
+            catch_up = """UPDATE mqproxy_streams SET sent = newest
                 WHERE receiver = ? AND holder = ? RETURNING scope, newest, written"""
-            rows = sql.execute(advance, [len(lines), len(data), receiver, holder]).fetchall()
-            if not rows:
+            if not (rows := sql.execute(catch_up, [receiver, holder]).fetchall()):
                 return False
-            [(scope, newest, written)] = rows
-            if (cut := written - len(data) - retention.log_bytes) > 0:
-                trim = "DELETE FROM mqproxy_events WHERE receiver = ? AND written <= ?"
-                sql.execute(trim, [receiver, cut])
-            row = [receiver, newest, scope, written, now + retention.log_ms, data]
-            sql.execute("INSERT INTO mqproxy_events VALUES (?, ?, ?, ?, ?, ?)", row)
+            [(scope, sent, written)] = rows
+            if (cut := written - retention.log_bytes) > 0:
+                usage.delete(sql, _EVENTS, "receiver = ? AND written <= ?", [receiver, cut])
+            quota = retention.quota
+            if quota is not None and _make_room(sql, scope, quota - log_size - kept_size) > quota:
+                return None
+            newest, written = sent + len(lines), written + len(data)
+            advance = "UPDATE mqproxy_streams SET newest = ?, written = ? WHERE receiver = ?"
+            sql.execute(advance, [newest, written, receiver])
+            row = [receiver, newest, scope, written, now, now + retention.log_ms, data]
+            sql.execute("INSERT INTO mqproxy_events VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+            usage.charge(sql, scope, _EVENTS, log_size)
             if retention.kept_ms:
                 expires = now + retention.kept_ms
-                numbered = enumerate(zip(ids, lines, strict=True), newest - len(lines) + 1)
+                numbered = enumerate(zip(ids, lines, strict=True), sent + 1)
                 _keep(
                     sql,
                     [(receiver, n, scope, i.encode(), now, expires, d) for n, (i, d) in numbered],
                 )
-                trim = "DELETE FROM mqproxy_kept WHERE receiver = ? AND number <= ?"
-                sql.execute(trim, [receiver, newest - retention.kept_count])
+                usage.charge(sql, scope, _KEPT, kept_size)
+                cut = newest - retention.kept_count
+                usage.delete(sql, _KEPT, "receiver = ? AND number <= ?", [receiver, cut])
             return True
 
-        return await self._database.run(write)
+        if (appended := await self._database.run(write)) is None:
+            raise OverLimit(
+                f"the disk quota of {retention.quota} bytes is used up by events that other"
+                " receivers have yet to read"
+            )
+        return appended
 
     async def events_after(self, receiver: str, number: int) -> Events | None:
         """Some of the next events. They start later than asked if the log has lost some."""
@@ -152,9 +173,11 @@ class Received:
         """From the log too."""
 
         def remove(sql: Sql) -> bool:
-            statement = """DELETE FROM mqproxy_kept WHERE receiver = ? AND id = ? AND expires > ?
-                RETURNING number"""
-            numbers = sql.execute(statement, [receiver, id.encode(), now]).fetchall()
+            condition = "receiver = ? AND id = ? AND expires > ?"
+            values = [receiver, id.encode(), now]
+            query = f"SELECT number FROM mqproxy_kept WHERE {condition}"
+            numbers = sql.execute(query, values).fetchall()
+            usage.delete(sql, _KEPT, condition, values)
             for (number,) in numbers:
                 _blank(sql, receiver, number)
             return bool(numbers)
@@ -171,8 +194,9 @@ class Received:
 
     async def forget(self, receiver: str) -> None:
         def remove(sql: Sql) -> None:
-            for table in TABLES:
-                sql.execute(f"DELETE FROM {table} WHERE receiver = ?", [receiver])
+            for table in (_EVENTS, _KEPT):
+                usage.delete(sql, table, "receiver = ?", [receiver])
+            sql.execute("DELETE FROM mqproxy_streams WHERE receiver = ?", [receiver])
 
         await self._database.run(remove)
 
@@ -180,14 +204,33 @@ class Received:
         """Delete what has expired. An event that was never sent waits for its receiver."""
 
         def remove(sql: Sql) -> None:
-            sql.execute("DELETE FROM mqproxy_kept WHERE expires <= ?", [now])
-            sql.execute(
-                """DELETE FROM mqproxy_events WHERE expires <= ? AND newest <=
-                (SELECT sent FROM mqproxy_streams WHERE receiver = mqproxy_events.receiver)""",
-                [now],
-            )
+            usage.delete(sql, _KEPT, "expires <= ?", [now])
+            usage.delete(sql, _EVENTS, f"expires <= ? AND {_WAS_SENT}", [now])
 
         await self._database.run(remove)
+
+
+def _make_room(sql: Sql, scope: bytes, goal: int) -> int:
+    """Delete the oldest until the tenant uses no more than `goal`. Returns what it then uses."""
+    used = usage.used(sql, scope, _EVENTS, _KEPT)
+    keys = {_EVENTS: ("newest", _WAS_SENT), _KEPT: ("number", "TRUE")}
+    while used > goal:
+        oldest = []
+        for table, (key, may_go) in keys.items():
+            query = f"""SELECT received, {key}, receiver, {usage.SIZE} FROM {table}
+                WHERE scope = ? AND {may_go} ORDER BY received, {key} LIMIT {_OLDEST_ROWS}"""
+            oldest += [(*row, table) for row in sql.execute(query, [scope])]
+        if not oldest:
+            break
+        doomed: dict[tuple[str, str], list[int]] = {}
+        for _, number, receiver, size, table in sorted(oldest)[:_OLDEST_ROWS]:
+            if used > goal:
+                used -= size
+                doomed.setdefault((table, receiver), []).append(number)
+        for (table, receiver), numbers in doomed.items():
+            condition = f"receiver = ? AND {keys[table][0]} IN ({', '.join('?' * len(numbers))})"
+            usage.delete(sql, table, condition, [receiver, *numbers])
+    return used
 
 
 def _keep(sql: Sql, rows: Sequence[tuple[object, ...]]) -> None:
@@ -208,11 +251,12 @@ def _page(
 
 
 def _blank(sql: Sql, receiver: str, number: int) -> None:
-    query = """SELECT newest, data FROM mqproxy_events WHERE receiver = ? AND newest >= ?
+    query = """SELECT scope, newest, data FROM mqproxy_events WHERE receiver = ? AND newest >= ?
         ORDER BY newest LIMIT 1"""
-    for newest, data in sql.execute(query, [receiver, number]).fetchall():
+    for scope, newest, data in sql.execute(query, [receiver, number]).fetchall():
         lines = data.split(b"\n")
         if newest - number < len(lines):
+            usage.charge(sql, scope, _EVENTS, -len(lines[number - newest - 1]))
             lines[number - newest - 1] = b""
             statement = "UPDATE mqproxy_events SET data = ? WHERE receiver = ? AND newest = ?"
             sql.execute(statement, [b"\n".join(lines), receiver, newest])

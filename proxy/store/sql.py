@@ -7,12 +7,12 @@ from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import accumulate
 
-from proxy.core.errors import Invalid
+from proxy.core.errors import Invalid, OverLimit
 from proxy.core.store import Change, Delayed, Json, Store
-from proxy.store import received
+from proxy.store import received, usage
 from proxy.store.database import Database, Sql
 
-FORMAT = 1
+FORMAT = 2
 DUE_COUNT = 1000
 DUE_BYTES = 8 * 1024 * 1024
 
@@ -27,7 +27,10 @@ _TABLES = (
     )""",
     "CREATE INDEX IF NOT EXISTS mqproxy_due ON mqproxy_delayed (scope, due, added)",
     *received.SCHEMA,
+    usage.SCHEMA,
 )
+_DELAYED = "mqproxy_delayed"
+_IDS_A_STATEMENT = 1000
 _IN_DUE_ORDER = "FROM mqproxy_delayed WHERE scope = ? ORDER BY due, added LIMIT ?"
 
 Row = tuple[bytes, bytes, bytes, str | None]
@@ -96,7 +99,7 @@ class SqlStore(Store):
 
     async def forget(self, scope: str) -> None:
         def remove(sql: Sql) -> None:
-            for table in ("mqproxy_records", "mqproxy_delayed", *received.TABLES):
+            for table in ("mqproxy_records", _DELAYED, usage.TABLE, *received.TABLES):
                 sql.execute(f"DELETE FROM {table} WHERE scope = ?", [to_bytes(scope)])
 
         await self._database.run(remove)
@@ -112,15 +115,30 @@ class SqlStore(Store):
         answerer = self._answerers.get(subject)
         return [await answerer(question)] if answerer else []
 
-    async def put_delayed(self, scope: str, items: Sequence[Delayed]) -> None:
+    async def put_delayed(
+        self, scope: str, items: Sequence[Delayed], quota: int | None = None
+    ) -> None:
         # Counting on from the clock keeps the order across restarts, and roughly across proxies.
         first = max(self._added, time.time_ns())
         self._added = first + len(items)
         key = to_bytes(scope)
-        rows = [(key, to_bytes(id), due, n, data) for n, (id, due, data) in enumerate(items, first)]
-        statement = """INSERT INTO mqproxy_delayed VALUES (?, ?, ?, ?, ?) ON CONFLICT (scope, id)
-            DO UPDATE SET due = excluded.due, added = excluded.added, data = excluded.data"""
-        await self._database.run(lambda sql: sql.executemany(statement, rows).close())
+        rows = {
+            id: (key, to_bytes(id), due, n, data) for n, (id, due, data) in enumerate(items, first)
+        }
+        size = usage.size_of([row[-1] for row in rows.values()])
+
+        def put(sql: Sql) -> bool:
+            if quota is not None and usage.used(sql, key, _DELAYED) + size > quota:
+                return False
+            _remove_delayed(sql, key, list(rows))
+            sql.executemany("INSERT INTO mqproxy_delayed VALUES (?, ?, ?, ?, ?)", rows.values())
+            usage.charge(sql, key, _DELAYED, size)
+            return True
+
+        if rows and not await self._database.run(put):
+            raise OverLimit(
+                f"the disk quota of {quota} bytes has no room for more delayed messages"
+            )
 
     async def due_delayed(self, scope: str, now: int) -> tuple[list[Delayed], int | None]:
         def read(sql: Sql) -> tuple[list[Delayed], int | None]:
@@ -136,15 +154,20 @@ class SqlStore(Store):
         return await self._database.run(read)
 
     async def remove_delayed(self, scope: str, ids: Sequence[str]) -> None:
-        rows = [(to_bytes(scope), to_bytes(id)) for id in ids]
-        statement = "DELETE FROM mqproxy_delayed WHERE scope = ? AND id = ?"
-        await self._database.run(lambda sql: sql.executemany(statement, rows).close())
+        await self._database.run(lambda sql: _remove_delayed(sql, to_bytes(scope), ids))
 
     async def count_delayed(self, scope: str) -> int:
         query = "SELECT count(*) FROM mqproxy_delayed WHERE scope = ?"
         return await self._database.run(
             lambda sql: int(sql.execute(query, [to_bytes(scope)]).fetchone()[0])
         )
+
+
+def _remove_delayed(sql: Sql, scope: bytes, ids: Sequence[str]) -> None:
+    for start in range(0, len(ids), _IDS_A_STATEMENT):
+        some = list(map(to_bytes, ids[start : start + _IDS_A_STATEMENT]))
+        condition = f"scope = ? AND id IN ({', '.join('?' * len(some))})"
+        usage.delete(sql, _DELAYED, condition, [scope, *some])
 
 
 def _to_json(value: Json) -> str | None:

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from proxy.core.passwords import hash_password
+from tests.support.admin import Admin
 from tests.support.proxy import wait_until
 from tests.support.stomp import Refused
 
@@ -106,3 +107,24 @@ def test_guesses_made_side_by_side_are_slowed_too(start_proxy):
         client.write(client.encode("CONNECT", login="guest", passcode="wrong"))
     assert all("login refused" in client.error().reason for client in clients)
     assert time.monotonic() - started > 2
+
+
+def test_delayed_messages_count_towards_the_disk_quota_until_they_leave(start_proxy):
+    proxy = start_proxy(listeners=["stomp", "admin"], quotas={"disk_bytes": 1_050_000})
+    admin, path = Admin(proxy), "/api/projects/main/delayed"
+
+    def delay(ms):
+        proxy.stomp().send("/queue/q", bytes(100_000), x_delay=ms)
+
+    for _ in range(10):
+        delay(3_600_000)
+    proxy.restart()
+    with pytest.raises(Refused, match="quota of 1050000 bytes"):
+        delay(3_600_000)
+    admin("DELETE", f"{path}/{admin('GET', path)['first'][0]['id']}")
+    reader = proxy.stomp()
+    reader.subscribe("/queue/q")
+    for _ in range(3):
+        delay(1)
+        reader.message()
+        wait_until(lambda: admin("GET", path)["count"] == 9)

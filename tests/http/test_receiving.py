@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.http import refused, succeeded
 from tests.support.proxy import wait_until
 
@@ -228,3 +230,40 @@ def test_a_pin_stops_working_while_its_broker_is_withdrawn(start, make_project):
     refused(project.admin.delete(project.path), 409, "conflict")
     succeeded(project.admin.patch(project.path, json={"brokers": ["main", "other"]}))
     assert receiver.stream().data(1) == ["kept meanwhile"]
+
+
+@pytest.mark.parametrize("kept_ms", [0, HOUR])
+def test_the_oldest_of_what_receivers_had_makes_way_for_the_disk_quota(
+    embedded_proxy, make_project, kept_ms
+):
+    project = make_project(embedded_proxy, quotas={"disk_bytes": 1_050_000})
+    sender, ids = project.sender(), {}
+    receivers = [project.receiver(queue=name, persistenceTime=kept_ms) for name in "ab"]
+    for name, receiver in zip("ab", receivers, strict=True):
+        stream = receiver.stream()
+        for _ in range(12):
+            sender.send("x" * 100_000, queue=name)
+            ids.setdefault(name, []).append(stream.message()["id"])
+        receiver.stream()
+    kept = [[each["id"] for each in one.get("/messages")["messages"]] for one in receivers]
+    assert kept == [[], ids["b"][-5:] if kept_ms else []]
+    missed = [one.stream("0").event().data.get("missed") for one in receivers]
+    assert missed == [12, 7 if kept_ms else 2]
+
+
+def test_a_project_has_a_limit_on_users_and_on_profiles(start, make_project):
+    proxy = start({"limits": {"users": 2, "profiles": 2}})
+    project = make_project(proxy)
+    sender, _ = project.sender(), project.receiver()
+    problem = refused(project.register("receivers", queue="new"), 429, "over_limit")
+    assert "2 profiles" in problem["detail"]
+    assert [each["name"] for each in project.admin.get(f"{project.path}/queues").json()] == ["q"]
+    succeeded(sender.call("DELETE"))
+    project.receiver()
+
+    def put(name):
+        return project.admin.put(f"{project.path}/users/{name}", json={"password": "x"})
+
+    succeeded(put("second"))
+    assert "2 users" in refused(put("third"), 429, "over_limit")["detail"]
+    succeeded(put("second"))

@@ -11,10 +11,11 @@ import psycopg
 import pytest
 
 from proxy.core.clock import deferred, gather
-from proxy.core.errors import Conflict, Invalid, Locked, Unavailable
+from proxy.core.errors import Conflict, Invalid, Locked, OverLimit, Unavailable
 from proxy.core.store import Change, Delayed
 from proxy.store import create_store
 from proxy.store.membership import DEAD_SECONDS
+from proxy.store.received import Retention
 from proxy.store.sql import DUE_BYTES, DUE_COUNT
 from tests.support.proxy import wait_until
 from tests.support.reactor import in_reactor
@@ -97,6 +98,40 @@ def test_a_batch_of_delayed_messages_is_bounded(open_store, url):
     in_reactor(store.put_delayed, "big", [Delayed(n, 1, bytes(DUE_BYTES + 1)) for n in "ab"])
     batch, following = in_reactor(store.due_delayed, "big", 1)
     assert ([item.id for item in batch], following) == (["a"], 1)
+
+
+def test_every_way_out_of_the_store_gives_back_its_share_of_the_quota(open_store, url):
+    store = open_store(url)
+    log, line = store.received, b"x" * 1000
+
+    def append(receiver, now, count=1, quota=10_000):
+        retention = Retention(log_bytes=2500, log_ms=50, kept_count=3, kept_ms=50, quota=quota)
+        ids = [f"{now}.{n}" for n in range(count)]
+        return in_reactor(log.append, receiver, "holder", ids, [line] * count, now, retention)
+
+    def counted():
+        query = "SELECT sum(bytes) FROM mqproxy_usage"
+        return in_reactor(store._database.run, lambda sql: sql.execute(query).fetchone()[0])
+
+    for receiver in "abc":
+        in_reactor(log.claim, "t", receiver, "holder")
+    for now in range(12):
+        append("ab"[now % 2], now, count=1 + now % 3)
+    assert 5000 < counted() <= 10_000
+    with pytest.raises(OverLimit, match="yet to read"):
+        append("c", 12, quota=1000)
+    assert in_reactor(log.events_after, "b", 0).lines == [line] * 3  # never sent, so it stays
+    append("b", 13)
+    assert in_reactor(log.delete, "b", "13.0", 14)
+    in_reactor(log.mark_sent, "b", "holder", 99)
+    in_reactor(log.forget, "a")
+    in_reactor(log.sweep, 99)
+    in_reactor(store.put_delayed, "t", [Delayed("d", 1, line), Delayed("d", 1, line)], 1500)
+    with pytest.raises(OverLimit):
+        in_reactor(store.put_delayed, "t", [Delayed("e", 1, line)], 1500)
+    in_reactor(store.put_delayed, "t", [Delayed("d", 2, line * 2)])
+    in_reactor(store.remove_delayed, "t", ["d", "e"])
+    assert counted() == 0
 
 
 def test_the_file_is_private_and_for_one_proxy(open_store, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 from twisted.internet.threads import deferToThread
 
 from proxy.core.clock import now_ms
-from proxy.core.errors import ProxyError, Unavailable
+from proxy.core.errors import OverLimit, ProxyError, Unavailable
 from proxy.core.passwords import hash_password
 from proxy.frontends.http import strategies
 from proxy.frontends.http.access import BASIC, EITHER, LOGIN, PROJECT, Call
@@ -57,6 +57,8 @@ async def register(call: Call, body: Registration) -> ProfileView:
     async with project.changing():
         if project.named(call.role, body.username):
             raise Problem(409, "duplicate", f"the name {body.username!r} is taken")
+        if len(project.profiles) >= (limit := project.tenant.limits.profiles):
+            raise OverLimit(f"a project may have {limit} profiles (limits.profiles)")
         profile = profile.model_copy(update={"broker": await project.pin(body.broker)})
         await _set_up(call, profile)
         await project.save(profile.id, profile)

@@ -200,6 +200,7 @@ class Stream:
             settings.resume_seconds * 1000,
             settings.kept_messages,
             self.profile.persistence_time,
+            self._call.project.tenant.settings.quotas.disk_bytes,
         )
         if await self._log.append(self.profile.id, self._holder, ids, lines, now_ms(), retention):
             assert subscription.consumer is not None
