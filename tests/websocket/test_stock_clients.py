@@ -53,12 +53,14 @@ def test_stomp_py(embedded_proxy):
         def on_message(self, frame):
             got.put(frame.body)
 
-    connection = stomp.WSConnection([("127.0.0.1", embedded_proxy.ports["http"])])
+    address = ("127.0.0.1", embedded_proxy.ports["http"])
+    connection = stomp.WSConnection([address], auto_decode=False)
     connection.set_listener("", Listener())
     connection.connect("guest", "guest", wait=True)
     connection.subscribe(destination, id="1")
-    connection.send(destination, "olá")
-    assert got.get(timeout=PATIENCE) == "olá"
+    for body in ("olá".encode(), b"\xff\xfe"):  # it calls both text
+        connection.send(destination, body)
+        assert got.get(timeout=PATIENCE) == body
     connection.disconnect()
 
 

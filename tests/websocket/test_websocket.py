@@ -4,6 +4,7 @@ import pytest
 import trustme
 from websocket import ABNF, WebSocketBadStatusException
 
+from tests.support.steps import drain
 from tests.support.stomp import unique
 from tests.support.websocket import connect_websocket, dial_websocket
 
@@ -69,6 +70,16 @@ def test_a_fault_in_websocket_itself_closes_the_connection(embedded_proxy):
     client = connect_websocket(embedded_proxy)
     client.socket.send_frame(ABNF.create_frame(b"continues nothing", ABNF.OPCODE_CONT))
     assert (client.until_closed(), client.close_code) == ([], 1002)
+
+
+@pytest.mark.parametrize("end", [b"\xff\0", b"\xed\xa0\x80\0", b"\xc0\x80\0", b"\xc3"])
+def test_text_that_is_not_utf8_closes_the_connection_and_is_not_sent(embedded_proxy, queue, end):
+    client = connect_websocket(embedded_proxy)
+    client.send(queue, "before")
+    client.socket.send(f"SEND\ndestination:{queue}\n\n".encode() + end, ABNF.OPCODE_TEXT)
+    client.write(b"\0")
+    assert (client.until_closed(), client.close_code) == ([], 1007)
+    assert drain(embedded_proxy.stomp(), queue) == ["before"]
 
 
 @pytest.mark.parametrize("logs_in", [False, True])

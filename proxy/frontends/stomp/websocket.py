@@ -48,6 +48,8 @@ class StompWebSocket(SocketLine, WebSocketServerProtocol):  # type: ignore[misc]
         common = [each for each in SUBPROTOCOLS if each in request.protocols]
         if request.protocols and not common:
             raise ConnectionDeny(400, f"the subprotocols here are {', '.join(SUBPROTOCOLS)}")
+        # stomp.py, which offers none, sends any bytes as text unless it is told otherwise.
+        self.utf8validateIncoming = bool(common)
         return common[0] if common else None
 
     def onOpen(self) -> None:
@@ -128,7 +130,5 @@ def websocket_resource(entrance: Entrance) -> Any:
         webStatus=False,
         failByDrop=False,
         closeHandshakeTimeout=_CLOSE_SECONDS,
-        # Text and binary are both read as bytes, and the check costs more than all the rest.
-        utf8validateIncoming=False,
     )
     return WebSocketResource(factory)
