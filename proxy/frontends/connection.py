@@ -128,8 +128,8 @@ class ClientConnection(ABC):
             self._intake.feed(data)
             self._work()
             if self._session is not None:
-                tenant = self._session.tenant.name
-                size = _fairness.next_read(tenant, len(data), self._intake.buffered)
+                tenant, unfinished = self._session.tenant.name, self._intake.buffered
+                size = _fairness.next_read(tenant, len(data), unfinished, self._read_size)
                 if size != self._read_size:
                     self._read_size = size
                     self.line.set_read_size(size)

@@ -23,7 +23,7 @@ class Fairness:
         self._light: set[str] = set()  # in the one before
         self._period_ends = 0.0
 
-    def next_read(self, tenant: str, just_read: int, unfinished: int) -> int:
+    def next_read(self, tenant: str, just_read: int, unfinished: int, last_size: int) -> int:
         """An `unfinished` frame earns as much again, as a large one is little work for its size."""
         if (now := time.monotonic()) > self._period_ends:
             self._light = {name for name, size in self._read.items() if size <= _LIGHT_BYTES}
@@ -32,4 +32,6 @@ class Fairness:
             self._read[tenant] = self._read.get(tenant, 0) + just_read
         if len(self._light) > (tenant in self._light):
             return min(max(unfinished, _SHORT_READ_BYTES), READ_BYTES)
+        if not unfinished:  # which tells nothing of how large the frames are
+            return max(last_size, READ_BYTES)
         return _LONG_READ_BYTES if unfinished > _LARGE_FRAME_BYTES else READ_BYTES

@@ -25,8 +25,13 @@ def test_the_next_read_follows_the_last_period(monkeypatch, traffic, unfinished,
     now, shares = 1, fairness.Fairness()
     monkeypatch.setattr(fairness.time, "monotonic", lambda: now)
     for tenant, size in traffic.items():
-        shares.next_read(tenant, size, 0)
+        shares.next_read(tenant, size, 0, READ_BYTES)
     now += 1
-    assert shares.next_read("loud", 100, unfinished) == expected
+    assert shares.next_read("loud", 100, unfinished, READ_BYTES) == expected
     now += 1
-    assert shares.next_read("loud", 100, 0) == READ_BYTES
+    assert shares.next_read("loud", 100, 0, 4096) == READ_BYTES
+
+
+@pytest.mark.parametrize(("unfinished", "expected"), [(0, 4 * READ_BYTES), (300, READ_BYTES)])
+def test_reads_stay_long_until_a_small_frame_is_seen(unfinished, expected):
+    assert fairness.Fairness().next_read("one", FLOOD, unfinished, 4 * READ_BYTES) == expected
