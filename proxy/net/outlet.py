@@ -1,7 +1,9 @@
 """Writing to a connection: once a turn, with few copies, and knowing when the socket took it."""
 
 import socket
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from twisted.internet.abstract import FileDescriptor
@@ -24,6 +26,14 @@ def socket_transport(transport: Any) -> Any:
     while not isinstance(transport, FileDescriptor):
         transport = transport.transport
     return transport
+
+
+def _spare_pacing(handle: socket.socket) -> None:
+    """BBR, where it is the default, spaces packets out with timers even within one machine."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # the peer has gone already
+            if handle.getsockname()[0] == handle.getpeername()[0]:
+                handle.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 class Outlet:
@@ -63,6 +73,7 @@ class Outlet:
         if handle.family != socket.AF_UNIX:
             self._tcp.setTcpNoDelay(True)
             self._tcp.setTcpKeepAlive(True)
+            _spare_pacing(handle)
         self._tcp.bufferSize = READ_BYTES
         self._tcp.registerProducer(self, False)
 
