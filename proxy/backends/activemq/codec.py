@@ -150,8 +150,8 @@ class Codec:
         self._native_groups = native_groups
         self._reply_lines = lru_cache(_REMEMBERED)(self._find_reply_lines)
 
-    def encode(self, message: Message, to: Address, persistent: bool, may_expire: bool) -> bytes:
-        """A SEND frame but for its command and route. Raises `Invalid` if it is too large."""
+    def head(self, message: Message, to: Address, persistent: bool, may_expire: bool) -> bytes:
+        """What lies between a SEND's route and its body. Raises `Invalid` if it is too large."""
         given, body = message.headers, message.body
         stated = given.get("persistent") == ("true" if message.durable else "false")
         lines = f"{_given_lines(given, stated)}{marks.ID}:{escape(message.id, '1.2')}\n"
@@ -174,10 +174,10 @@ class Codec:
             lines += f"{'expires' if native else marks.EXPIRES}:{message.expires}\n"
         if message.reply_to:
             lines += self._reply_lines(message.reply_to)
-        head = lines.encode()
+        head = (lines + "\n").encode()
         if len(head) + len(body) > _CHECKED_FROM_BYTES:
             self._flavour.check_size(len(head), len(body))
-        return b"".join((head, b"\n", body, b"\0"))
+        return head
 
     def _native_lines(self, given: Headers) -> str:
         priority, group = as_text(given.get("priority", "")), as_text(given.get(GROUP, ""))

@@ -85,8 +85,8 @@ class Connection(Protocol):
     def new_id(self) -> str:
         return next(self._ids)
 
-    def write(self, data: bytes) -> None:
-        self._outlet.write(data)
+    def write(self, *pieces: bytes) -> None:
+        self._outlet.write(*pieces)
 
     def expect(self, key: str) -> Deferred[Frame]:
         """Fires with the receipt or the `answer` of this key, or fails with the connection."""

@@ -24,6 +24,8 @@ _BATCH_BYTES = 1024 * 1024
 _REMEMBERED = 4096
 # Always the same name: Artemis keeps a session for each one until the connection ends.
 _IN_TRANSACTION = b"transaction:t\n"
+_PIECES = 4
+"""Of a frame: command and route, the rest of the head, body, end."""
 
 
 @dataclass(slots=True)
@@ -32,9 +34,16 @@ class _Part:
 
     address: Address
     messages: list[Message]
-    frames: list[bytes]
+    heads: list[bytes]
     size: int
     route: bytes | None = None
+
+    def pieces(self, command: bytes) -> list[bytes]:
+        """Its frames, left apart so that a large body is not copied."""
+        pieces = [command + (self.route or b""), b"", b"", b"\0"] * len(self.heads)
+        pieces[1::_PIECES] = self.heads
+        pieces[2::_PIECES] = [message.body for message in self.messages]
+        return pieces
 
 
 @dataclass(slots=True)
@@ -112,20 +121,20 @@ class Publisher:
             persistent = self._queues.had_durable.get(to.key, False)
             spec = self._queues.declared.get(to.key)
             may_expire = spec is not None and spec.dead_letter_exchange is None
-        encode, part = self._codec.encode, _Part(to, [], [], 0)
+        encode, part = self._codec.head, _Part(to, [], [], 0)
         for message in messages:
             try:
-                frame = encode(message, to, persistent, may_expire)
+                head = encode(message, to, persistent, may_expire)
             except Invalid as error:
                 bounces.append(Bounce(to, message, error))
                 continue
             part.messages.append(message)
-            part.frames.append(frame)
-            part.size += len(frame)
+            part.heads.append(head)
+            part.size += len(head) + len(message.body)
             if part.size >= _BATCH_BYTES:
                 yield part
                 part = _Part(to, [], [], 0)
-        if part.frames:
+        if part.heads:
             yield part
 
     def _start(self) -> None:
@@ -210,7 +219,7 @@ class Publisher:
         if self._connection.error:
             await self.open()
         try:
-            await self._transact([(part.route, part.frames) for part in parts if part.route])
+            await self._transact([part for part in parts if part.route])
         except Refused as refusal:
             # A new connection ends the transaction, and shows that the broker is not just leaving.
             self._connection.drop(refusal)
@@ -218,31 +227,31 @@ class Publisher:
             return refusal.final()
         return None
 
-    async def _transact(self, sends: list[tuple[bytes, list[bytes]]]) -> None:
-        connection = self._connection
-        routes = {route for route, _ in sends}
-        if len(sends) == 1 and len(sends[0][1]) == 1:
-            await self._confirmed(b"SEND\n" + sends[0][0], sends[0][1][0])
-        elif sends:
-            connection.write(b"BEGIN\n%b\n\0" % _IN_TRANSACTION)
+    async def _transact(self, parts: list[_Part]) -> None:
+        routes = {part.route for part in parts}
+        if len(parts) == 1 and len(parts[0].heads) == 1:
+            await self._confirmed(parts[0].pieces(b"SEND\n"))
+        elif parts:
+            pieces = [b"BEGIN\n%b\n\0" % _IN_TRANSACTION]
+            for part in parts:
+                pieces += part.pieces(b"SEND\n" + _IN_TRANSACTION)
             # Artemis would commit the rest after refusing one, so a new route is tried first.
-            proving = not routes <= self._accepted
-            for place, (route, frames) in enumerate(sends, 1):
-                start = b"SEND\n" + _IN_TRANSACTION + route
-                if proving and place == len(sends):
-                    connection.write(start.join([b"", *frames[:-1]]))
-                    await self._confirmed(start, frames[-1])
-                else:
-                    connection.write(start.join([b"", *frames]))
-            await self._confirmed(b"COMMIT\n" + _IN_TRANSACTION, b"\n\0")
+            if not routes <= self._accepted:
+                await self._confirmed(pieces)
+                pieces = []
+            await self._confirmed([*pieces, b"COMMIT\n" + _IN_TRANSACTION, b"\n", b"", b"\0"])
         if len(self._accepted) > _REMEMBERED:
             self._accepted.clear()
         self._accepted |= routes
 
-    def _confirmed(self, start: bytes, rest: bytes) -> Deferred[object]:
+    def _confirmed(self, pieces: list[bytes]) -> Deferred[object]:
+        """Write frames, and ask a receipt for the last.
+
+        Only one is ever awaited: a full Classic queue sets such a SEND aside, and lets others pass.
+        """
         receipt = self._connection.new_id()
-        self._connection.write(b"%breceipt:%b\n" % (start, receipt.encode()))
-        self._connection.write(rest)
+        pieces[-_PIECES] += b"receipt:%b\n" % receipt.encode()
+        self._connection.write(*pieces)
         return self._connection.expect(receipt)  # type: ignore[return-value]
 
     def _lost(self, error: ProxyError) -> None:

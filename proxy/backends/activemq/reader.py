@@ -15,6 +15,8 @@ ABSENT = -1
 """The place of a header that is not there. Its field is empty."""
 
 _LINE_END = 10
+_FRAME_END = len(b"\0\n")
+_LONG_BODY = "a body is longer than its content-length"
 _REMEMBERED_BYTES = 256 * 1024
 _find_blank_line = re.compile(b"\n\n").search
 _may_start_frame = re.compile(rb"[A-Z]*(\n|\Z)").match
@@ -57,7 +59,8 @@ def spelled_out(frame: RawFrame) -> Frame:
 
 class FrameReader:
     def __init__(self) -> None:
-        self._chunks: list[bytes] = []
+        self._chunks: list[bytes | memoryview] = []
+        self._begun: RawFrame | None = None  # lacks only its body, of which those are the start
         # What the unfinished frame still lacks: a number of bytes, or None for its closing NUL.
         self._missing: int | None = 0
         self._shapes: dict[str, Shape] = {}
@@ -65,22 +68,28 @@ class FrameReader:
 
     def read(self, data: bytes) -> list[RawFrame]:
         """The frames that `data` completes. Raises `FrameError`."""
-        self._chunks.append(data)
         if self._missing is not None:
             self._missing -= len(data)
         elif 0 in data:
             self._missing = 0
         if self._missing is None or self._missing > 0:
+            self._chunks.append(data)
             return []
         try:
-            return self._parse(b"".join(self._chunks))
+            if self._begun is None:
+                return self._parse(b"".join([*self._chunks, data]), 0, [])
+            end = len(data) + self._missing - 1
+            if data[end]:
+                raise FrameError(_LONG_BODY)
+            shape, fields, _, size = self._begun
+            body = b"".join([*self._chunks, memoryview(data)[:end]])
+            return self._parse(data, end + 1, [(shape, fields, body, size)])
         except ValueError:
             raise FrameError("a head is not UTF-8, or its content-length is no number") from None
 
-    def _parse(self, data: bytes) -> list[RawFrame]:
-        frames: list[RawFrame] = []
-        shapes, start, size = self._shapes, 0, len(data)
-        self._missing = 0
+    def _parse(self, data: bytes, start: int, frames: list[RawFrame]) -> list[RawFrame]:
+        shapes, size = self._shapes, len(data)
+        self._begun, self._missing = None, 0
         while start < size:
             if data[start] == _LINE_END:
                 start += 1
@@ -100,16 +109,17 @@ class FrameReader:
             if length := fields[shape.length]:
                 end = body_start + abs(int(length))
                 if end >= size:
-                    self._missing = end + 1 - size
+                    self._begun = shape, fields, b"", end + _FRAME_END - start
+                    self._missing, start = end + 1 - size, body_start
                     break
                 if data[end]:
-                    raise FrameError("a body is longer than its content-length")
+                    raise FrameError(_LONG_BODY)
             elif (end := data.find(0, body_start)) < 0:
                 self._missing = None
                 break
-            frames.append((shape, fields, data[body_start:end], end + 2 - start))  # NUL, line end
+            frames.append((shape, fields, data[body_start:end], end + _FRAME_END - start))
             start = end + 1
-        self._chunks = [data[start:]] if start < size else []
+        self._chunks = [memoryview(data)[start:]] if start < size else []
         return frames
 
     def _learn(self, head: str) -> tuple[Shape, list[str]]:
