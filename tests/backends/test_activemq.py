@@ -1,5 +1,7 @@
 """What is particular to ActiveMQ Classic and Artemis: their native clients, and their traps."""
 
+import itertools
+import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,11 +17,13 @@ from hypothesis import strategies as st
 
 from proxy.backends.activemq.artemis import Artemis
 from proxy.backends.activemq.classic import Classic
-from proxy.core.address import NATIVE, Address, queue_address, topic_address
+from proxy.backends.activemq.reader import FrameReader, spelled_out
+from proxy.core.address import NATIVE, REPLY, Address, queue_address, temporary_name, topic_address
 from proxy.core.clock import now_ms
 from proxy.core.errors import Forbidden, Invalid, Unauthorized, Unavailable
 from proxy.core.message import GROUP
 from proxy.core.topology import QueueSpec
+from proxy.wire.stomp import FrameError
 from tests import brokers as launchers
 from tests.backends.driver import message, numbered, numbers
 from tests.brokers.base import free_port
@@ -226,8 +230,9 @@ class TestTraps:
 
     def test_headers_past_the_brokers_limits_come_back(self, driver, jobs):
         sent = [{"long": "é:" * 15_000, "nul": "a\0b"}, {f"h{n}": "v" for n in range(1100)}]
+        sent += [{"100%s": "%d", "persistent": state} for state in ("true", "false", "maybe")]
         driver.send([message(jobs, b"x", headers) for headers in sent])
-        assert [each.message.headers for each in driver.consume("jobs").take(2)] == sent
+        assert [each.message.headers for each in driver.consume("jobs").take(5)] == sent
 
     def test_the_brokers_own_destinations_are_out_of_reach(self, make_driver, broker):
         driver, name = make_driver(broker.url, prefix="").connect(), unique()
@@ -265,6 +270,73 @@ def test_any_name_is_one_plain_destination_and_reads_back(flavour, name, prefix)
     assert names.of_tenant(physical) == name
     assert names.is_ordinary(physical)
     assert all(word and word == word.strip() for word in physical.split("."))
+
+
+WRITTEN = {
+    b"CONNECTED\nsession:ID:a:1\n\n": ("CONNECTED", {"session": "ID:a:1"}, b""),
+    b"MESSAGE\na:1\nb:\\c\n\none\n\n": ("MESSAGE", {"a": "1", "b": "\\c"}, b"one\n\n"),
+    b"MESSAGE\na:1:2\nb:\0\n\n": ("MESSAGE", {"a": "1:2", "b": "\ufffd"}, b""),
+    b"MESSAGE\na:\xc3\xa9\na:2\n\n": ("MESSAGE", {"a": "é"}, b""),
+    b"MESSAGE\ncontent-length:3\n\n\0\n\0": ("MESSAGE", {"content-length": "3"}, b"\0\n\0"),
+    b"MESSAGE\ncontent-length:0\n\n": ("MESSAGE", {"content-length": "0"}, b""),
+}
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    written=st.lists(st.sampled_from(list(WRITTEN)), min_size=1, max_size=8),
+    reads=st.lists(st.integers(1, 60), min_size=1),
+)
+def test_frames_and_their_sizes_are_read_however_they_are_cut(written, reads):
+    data, reader, frames = b"".join(b"\n%b\0\n" % each for each in written), FrameReader(), []
+    sizes = itertools.cycle(reads)
+    while data:
+        size = next(sizes)
+        frames += reader.read(data[:size])
+        data = data[size:]
+    assert list(map(spelled_out, frames)) == [WRITTEN[each] for each in written]
+    assert [size for *_, size in frames] == [len(each) + 2 for each in written]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\0\0\1\x5e\1ActiveMQ",
+        b"MESSAGE\nno colon\n\n\0",
+        b"MESSAGE\na:\xff\n\n\0",
+        b"MESSAGE\ncontent-length:x\n\n\0",
+        b"MESSAGE\ncontent-length:1\n\nab\0",
+    ],
+)
+def test_what_is_not_stomp_is_refused(data):
+    with pytest.raises(FrameError):
+        FrameReader().read(data)
+
+
+@pytest.mark.parametrize("backend", ["artemis"], scope="module")
+def test_the_diverts_of_a_dead_proxy_go_once_its_queues_have(make_driver, broker, native):
+    prefix, answers = unique() + ".", f"/queue/{unique()}"
+    dead, living, later = (make_driver(broker.url, prefix=prefix).connect() for _ in range(3))
+    native.subscribe(answers)
+
+    def call(driver):
+        name = driver.declare(temporary_name(), QueueSpec(expires=60_000)).key
+        driver.send([message(driver.declare("jobs"), reply_to=Address(REPLY, name))])
+        return name
+
+    def diverted():
+        question = {"_AMQ_ResourceName": "broker", "_AMQ_OperationName": "getDivertNames"}
+        native.send("activemq.management", "[]", question, reply_to=answers)
+        (names,) = json.loads(native.message().text)
+        return {name.partition(prefix)[2] for name in names if prefix in name}
+
+    kept, left = call(living), call(dead)
+    assert diverted() == {kept, left}
+    living.call("delete_queue", left)  # as the broker would
+    new = call(later)
+    wait_until(lambda: diverted() == {kept, new})
+    dead.declare(left, QueueSpec(expires=60_000))  # It was only cut off.
+    assert diverted() == {kept, left, new}
 
 
 LOGIN_MODULE = """activemq {

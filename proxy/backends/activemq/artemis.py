@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import secrets
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,8 +13,9 @@ from proxy.backends.activemq.connection import Connection, Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Link, Progress, Route
 from proxy.backends.activemq.names import Names, quoted
 from proxy.backends.activemq.reader import spelled_out
+from proxy.core.address import is_temporary
 from proxy.core.backend import Delivery, QueueInfo
-from proxy.core.clock import gather, sleep, within
+from proxy.core.clock import gather, sleep, spawn, within
 from proxy.core.errors import Invalid, Unavailable
 from proxy.core.locks import Lock
 from proxy.core.patterns import is_pattern
@@ -23,7 +25,9 @@ from proxy.wire.stomp import encode, unescape
 _MANAGEMENT = "activemq.management"
 _ANSWERS = "activemq.mqproxy.answers"
 _DIVERT = "mqproxy.reply-to."
+_QUEUE = "queue://"
 _ANSWER_SECONDS = 30
+_SWEEP_SECONDS = 600
 _NOT_RUNNING = re.compile(r"Broker is not started|Cannot find resource with name broker\b")
 """It still answers for a moment while it starts or stops."""
 _POLL_SECONDS = 0.005
@@ -114,6 +118,7 @@ class Artemis(Flavour):
         self._returned: dict[str, bool] = {}
         self._to_divert: set[str] = set()
         self._diverted: set[str] = set()
+        self._next_sweep = 0.0
 
     async def attach(self, link: Link) -> None:
         await super().attach(link)
@@ -134,7 +139,7 @@ class Artemis(Flavour):
         return {"destination": name, "destination-type": "MULTICAST" if topic else "ANYCAST"}
 
     def reply_to(self, name: str, topic: bool) -> str:
-        alias = ("topic://" if topic else "queue://") + name
+        alias = ("topic://" if topic else _QUEUE) + name
         if alias not in self._diverted:
             self._to_divert.add(alias)
         return alias
@@ -142,6 +147,9 @@ class Artemis(Flavour):
     async def prepare_replies(self) -> None:
         if self._to_divert:
             await gather([self._divert(alias) for alias in list(self._to_divert)])
+            if time.monotonic() >= self._next_sweep:
+                self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+                spawn(self._sweep_diverts())
 
     async def _divert(self, alias: str) -> None:
         """JMS workers need `queue://name`, which to STOMP workers is an address of its own."""
@@ -153,6 +161,25 @@ class Artemis(Flavour):
             )
         self._to_divert.discard(alias)
         self._diverted.add(alias)
+
+    async def _undivert(self, alias: str) -> None:
+        call = self._management.call
+        with suppress(_Failed):  # The address is there only if a STOMP worker has used it.
+            await gather([call("destroyDivert", _DIVERT + alias), call("deleteAddress", alias)])
+
+    async def _sweep_diverts(self) -> None:
+        """Remove those of temporary queues that have gone, as a proxy that dies leaves them."""
+        with suppress(Unavailable):
+            diverts = await self._management.call("getDivertNames")
+            queues = set(await self.queues() or ())
+            for divert in diverts:
+                name = divert.removeprefix(_DIVERT + _QUEUE)
+                ours = name != divert and is_temporary(self.names.of_tenant(name) or "")
+                if ours and name not in queues:
+                    await self._undivert(_QUEUE + name)
+                    # Its owner makes it again after the broker has restarted.
+                    if await self.find(name, likely=False) is not None:
+                        await self._divert(_QUEUE + name)
 
     def name_in(self, destination: str) -> str:
         # A message keeps the prefix that its sender used on an acceptor which has them.
@@ -284,6 +311,8 @@ class Artemis(Flavour):
             "auto-delete-message-count": -1 if temporary else 0,
         }
         await self._management.call("createQueue", json.dumps(settings), True)
+        if temporary and _QUEUE + name in self._diverted:  # It may have been swept meanwhile.
+            await self._divert(_QUEUE + name)
 
     async def find(self, name: str, likely: bool) -> QueueInfo | None:
         queue = await self._management.queue_with("name", name)
@@ -297,11 +326,9 @@ class Artemis(Flavour):
         return QueueInfo(_waiting(queue), readers)
 
     async def delete(self, name: str, temporary: bool) -> None:
-        if temporary and (alias := f"queue://{name}") in self._diverted:
-            self._diverted.remove(alias)
-            call = self._management.call
-            with suppress(_Failed):  # The address is there only if a STOMP worker has used it.
-                await gather([call("destroyDivert", _DIVERT + alias), call("deleteAddress", alias)])
+        if temporary and _QUEUE + name in self._diverted:
+            self._diverted.remove(_QUEUE + name)
+            await self._undivert(_QUEUE + name)
         if await self.find(name, likely=False) is not None:
             try:
                 await self._management.call("destroyQueue", name, True, True)
