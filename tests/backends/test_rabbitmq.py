@@ -5,6 +5,7 @@ import secrets
 import socketserver
 import threading
 from contextlib import suppress
+from itertools import product
 
 import amqp
 import pytest
@@ -229,6 +230,30 @@ class TestRefusals:
         assert (numbers(bounces), {type(each.error) for each in bounces}) == ([1, 3], {Invalid})
         assert sorted(numbers(driver.publish((jobs, sent), atomic=True))) == [0, 1, 2]
         assert numbers(driver.consume("jobs").rest()) == [0, 2]
+
+    def test_a_message_that_cannot_be_encoded_costs_other_batches_nothing(self, driver, jobs):
+        odd = [{}, {"a": "v" * 140_000}, {}, {"CC": object()}, {}]
+        sent = [message(jobs, b"%d" % number, headers) for number, headers in enumerate(odd)]
+        bounces = publish_together(driver, [(jobs, [each]) for each in sent])
+        assert (numbers(bounces), all(each.error for each in bounces)) == ([1, 3], True)
+        assert numbers(driver.consume("jobs").rest()) == [0, 2, 4]
+
+    def test_messages_of_many_kinds_in_one_batch_keep_their_own_fields(self, driver, jobs):
+        choices = {
+            "headers": [{"a": "1"}, {"a": 1}, {"a": True}, {"persistent": "true"}, {"type": "t"}],
+            "text": [False, True],
+            "durable": [False, True],
+            "expires": [0, now_ms() + 600_000, now_ms() + 700_000],
+            "reply_to": [None, Address(REPLY, "a"), Address(REPLY, "b"), jobs, topic_address("t")],
+            "destination": [jobs, topic_address("elsewhere")],
+        }
+        sent = [
+            message(jobs).changed(**dict(zip(choices, fields, strict=True)))
+            for fields in product(*choices.values())
+        ]
+        got = driver.consume("jobs")
+        driver.send(sent)
+        assert [repr(each.message) for each in got.take(len(sent))] == list(map(repr, sent))
 
     def test_headers_that_would_end_the_connection_come_back(self, driver, jobs):
         headers = {"n" * 300: "v", "far": float("inf"), "expiration": "soon", "mqproxy-id": "x"}

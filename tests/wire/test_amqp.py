@@ -188,7 +188,7 @@ class TestProperties:
         assert self.headers.keys() >= PROPERTIES
         data = b"".join(self.native.encode())
         assert amqp.decode_properties(data) == (self.headers, "r")
-        assert self.encoder.encode(self.headers, "r") == data
+        assert self.encoder.encode([self.headers], ["r"]) == [data]
 
     @seeded
     @given(
@@ -204,16 +204,33 @@ class TestProperties:
     )
     def test_what_a_client_sent_is_sent_on_byte_for_byte(self, table, correlation_id):
         data = b"".join(spec.BasicProperties(headers=table, correlation_id=correlation_id).encode())
-        assert self.encoder.encode(*amqp.decode_properties(data)) == data
+        headers, _ = amqp.decode_properties(data)
+        assert self.encoder.encode([headers]) == [data]
+
+    @seeded
+    @given(
+        st.lists(st.sampled_from(["a", "b", "CC", "type", "priority", "persistent"]), unique=True),
+        st.integers(2, 4),
+        st.data(),
+    )
+    def test_messages_written_together_are_as_if_written_alone(self, names, count, data):
+        values = st.sampled_from(["1", "true", "é", "t" * 256, 1, True, 1.0, Typed("S", b"\xff")])
+        alike = [{name: data.draw(values) for name in names} for _ in range(count)]
+        types = [str(number) for number in range(count)]
+        encoder = amqp.PropertyEncoder("CC".__eq__, lambda misfits: {"stowed": misfits})
+        assert encoder.encode(alike, types, {"type": types}) == [
+            encoder.encode([headers], [own], {"type": [own]})[0]
+            for headers, own in zip(alike, types, strict=True)
+        ]
 
     def test_a_property_that_does_not_fit_its_field_goes_into_the_table(self):
         misfits = {"priority": "256", "timestamp": "007", "type": "t" * 256, "persistent": "yes"}
-        data = self.encoder.encode({**misfits, "n" * 256: "left out"})
+        [data] = self.encoder.encode([{**misfits, "n" * 256: "left out", "app-id": "\ud800"}])
         assert spec.BasicProperties().decode(data) == spec.BasicProperties(headers=misfits)
 
     def test_withheld_and_displaced_headers_are_stowed(self):
         encoder = amqp.PropertyEncoder("CC".__eq__, lambda misfits: {"stowed": misfits})
-        data = encoder.encode({"CC": "a", "type": "theirs"}, own={"type": "ours"})
+        [data] = encoder.encode([{"CC": "a", "type": "theirs"}], own={"type": ["ours"]})
         stowed = {"CC": "a", "type": "theirs"}
         assert amqp.decode_properties(data) == ({"type": "ours", "stowed": stowed}, None)
 
@@ -351,7 +368,9 @@ class TestBadInput:
         stream = bytearray(
             amqp.method_frame(1, spec.Queue.Bind(0, "q", "e", "k", False, table))
             + amqp.deliver_frame(1, "c", 1, False, "e", "k")
-            + content(1, b"x", amqp.PropertyEncoder().encode({**table, "priority": "1"}, "r"))
+            + content(
+                1, b"x", amqp.PropertyEncoder().encode([{**table, "priority": "1"}], ["r"])[0]
+            )
             + PUBLISH
             + content(1, b"")
         )

@@ -19,7 +19,7 @@ from proxy.core.clock import within
 from proxy.core.errors import Invalid, ProxyError, Unavailable
 from proxy.net.dial import CONNECT_SECONDS, dial
 from proxy.net.heartbeat import Heartbeat
-from proxy.net.outlet import Outlet, socket_transport
+from proxy.net.outlet import Outlet, Piece, socket_transport
 from proxy.wire import amqp
 from proxy.wire.amqp import Ack, AmqpError, Deliver, spec
 
@@ -207,9 +207,9 @@ class Connection(Protocol):
             raise Invalid(f"RabbitMQ takes no more than {self.frame_max} bytes of arguments")
         self.write(frame)
 
-    def write(self, data: bytes) -> None:
+    def write(self, *pieces: Piece) -> None:
         if self._outlet:
-            self._outlet.write(data)
+            self._outlet.write(*pieces)
 
     def connectionMade(self) -> None:
         self._outlet = Outlet(self.transport)

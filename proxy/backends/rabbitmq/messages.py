@@ -4,6 +4,7 @@ The id is the `message_id` property and durability is the delivery mode, so that
 message needs no header of the proxy's. Marks say only where a message departs from that.
 """
 
+from collections import defaultdict
 from functools import lru_cache
 from typing import Any
 from uuid import uuid4
@@ -23,11 +24,12 @@ STOWED = OWN_PREFIX + "headers"
 
 _TEXT, _MODE_IMPLIED, _REPLY_TO_QUEUE, _REPLY_TO_NATIVE = "t", "m", "q", "n"
 _MESSAGE_ID = "amqp-message-id"
+_MODES = {True: "true", False: "false"}
 _DELIVERY_COUNTS = ("x-delivery-count", "x-acquired-count")
 _DEATH_NAMES = [f"x-{nth}-death-{of}" for nth in ("first", "last") for of in ("queue", "exchange")]
 _WITHHELD = frozenset({"CC", "BCC", "user-id", "expiration", "x-death", *_DELIVERY_COUNTS})
 _WITHHELD_PREFIXES = (OWN_PREFIX, "x-first-death-", "x-last-death-")
-_MARKS = (marks.ID, marks.DESTINATION, marks.REPLY_TO, marks.EXPIRES, STOWED)
+_MARKS = (marks.DESTINATION, marks.REPLY_TO, marks.EXPIRES, STOWED)
 _UNUSUAL = frozenset({*_MARKS, *_DELIVERY_COUNTS, "expiration", "x-death"})
 _REMEMBERED = 4096
 
@@ -49,30 +51,57 @@ class Translator:
         """What a reader will make of the route. None if nobody will ask."""
         return None if address.exchange == NATIVE else self._address(exchange, key)
 
-    def properties(self, message: Message, implied: Address | None) -> bytes:
-        headers = message.headers
-        own: Headers = {}
-        in_property = not (_MESSAGE_ID in headers or message.is_native)
-        own[_MESSAGE_ID if in_property else marks.ID] = message.id
-        flags = _TEXT if message.text else ""
-        mode = "true" if message.durable else "false"
-        if headers.get("persistent") != mode:
-            own["persistent"] = mode
+    def properties(self, messages: list[Message], implied: list[Address | None]) -> list[bytes]:
+        """Each message's, given what its route implies. Those of a kind are written together."""
+        kinds: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for index, each in enumerate(messages):
+            headers, durable, to = each.headers, each.durable, implied[index]
+            kind = (
+                None if to == each.destination or to is None else each.destination,
+                each.reply_to and self._write_reply(each.reply_to)[1:],
+                durable,
+                headers.get("persistent") == _MODES[durable],
+                each.text,
+                each.is_native,
+                not each.expires,
+                tuple(headers),
+            )
+            kinds[kind].append(index)
+        properties = [b""] * len(messages)
+        for kind, indexes in kinds.items():
+            written = self._properties_of_alike([messages[index] for index in indexes], kind[0])
+            for index, each_written in zip(indexes, written, strict=True):
+                properties[index] = each_written
+        return properties
+
+    def _properties_of_alike(
+        self, alike: list[Message], destination: Address | None
+    ) -> list[bytes]:
+        first, count = alike[0], len(alike)
+        in_property = not (_MESSAGE_ID in first.headers or first.is_native)
+        own = {_MESSAGE_ID if in_property else marks.ID: [each.id for each in alike]}
+        flags = _TEXT if first.text else ""
+        mode = _MODES[first.durable]
+        if first.headers.get("persistent") != mode:
+            own["persistent"] = [mode] * count
             flags += _MODE_IMPLIED
-        if message.destination != implied and implied is not None:
-            own[marks.DESTINATION] = marks.write_address(message.destination)
-        if message.expires:
-            own["expiration"] = str(min(max(0, message.expires - now_ms()), MAX_MILLISECONDS))
-            own[marks.EXPIRES] = str(message.expires)
-        reply_to = None
-        if message.reply_to is not None:
-            reply_to, flag, mark = self._write_reply(message.reply_to)
+        if destination is not None:
+            own[marks.DESTINATION] = [marks.write_address(destination)] * count
+        if first.expires:
+            now = now_ms()
+            left = [min(max(0, each.expires - now), MAX_MILLISECONDS) for each in alike]
+            own["expiration"] = list(map(str, left))
+            own[marks.EXPIRES] = [str(each.expires) for each in alike]
+        reply_to = []
+        if first.reply_to is not None:
+            reply_to = [self._write_reply(each.reply_to)[0] for each in alike]
+            _, flag, mark = self._write_reply(first.reply_to)
             flags += flag
             if mark:
-                own[marks.REPLY_TO] = mark
+                own[marks.REPLY_TO] = [mark] * count
         if flags:
-            own[marks.FLAGS] = flags
-        return _encoder.encode(headers, reply_to, own)
+            own[marks.FLAGS] = [flags] * count
+        return _encoder.encode([each.headers for each in alike], reply_to, own)
 
     def message(self, deliver: Deliver, properties: bytes, body: bytes) -> tuple[Message, int]:
         """The message and its earlier deliveries. Nothing that a producer wrote makes it fail."""
@@ -93,8 +122,9 @@ class Translator:
             headers.get("persistent") != "false",
         )
         ours = marks.ID in headers
-        if not ours and not message.is_native:
-            ours = True
+        if ours:
+            del headers[marks.ID]
+        elif ours := not message.is_native:
             del headers[_MESSAGE_ID]
         if _MODE_IMPLIED in flags:
             headers.pop("persistent", None)
@@ -110,7 +140,7 @@ class Translator:
 
     def _apply_marks(self, message: Message, key: str) -> None:
         headers = message.headers
-        _, destination, reply_to, expires, stowed = (headers.pop(name, None) for name in _MARKS)
+        destination, reply_to, expires, stowed = [headers.pop(name, None) for name in _MARKS]
         if isinstance(reply_to, str) and message.reply_to:
             message.reply_to = marks.read_address(reply_to) or message.reply_to
         restored = _unstow(stowed)

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from twisted.internet.defer import Deferred, maybeDeferred
@@ -22,7 +23,7 @@ from proxy.backends.rabbitmq.messages import Translator, id_in
 from proxy.backends.rabbitmq.names import Names
 from proxy.core.address import NATIVE, TOPIC, Address
 from proxy.core.backend import Bounce, Parcel
-from proxy.core.clock import Signal
+from proxy.core.clock import Signal, as_refusal, soon
 from proxy.core.errors import Invalid, ProxyError, QueueFull
 from proxy.core.message import Message
 from proxy.wire import amqp
@@ -32,10 +33,10 @@ _MAX_IDLE_LANES = 64
 _SURELY_ACCEPTED_BYTES = 64 * 1024
 _SHARED, _TRIAL = "", "\n"  # no exchange is named so
 _STOMP_QUEUE = re.compile("^/(?:queue|amq/queue|reply-queue)/")
+_body = attrgetter("body")
 
 
 class _Route(NamedTuple):
-    address: Address
     exchange: str
     key: str
     lane: str
@@ -44,9 +45,10 @@ class _Route(NamedTuple):
 
 
 class _Batch:
-    __slots__ = ("bounces", "done", "left")
+    __slots__ = ("atomic", "bounces", "done", "left")
 
-    def __init__(self) -> None:
+    def __init__(self, atomic: bool) -> None:
+        self.atomic = atomic
         self.bounces: list[Bounce] = []
         self.done: Deferred[list[Bounce]] = Deferred()
         self.left = 0
@@ -55,20 +57,28 @@ class _Batch:
 class _Run:
     """Messages of one batch that follow each other on one route."""
 
-    __slots__ = ("batch", "first", "messages", "properties", "route")
+    __slots__ = ("address", "batch", "first", "messages", "properties", "route")
 
-    def __init__(
-        self, batch: _Batch, route: _Route, messages: list[Message], properties: list[bytes]
-    ) -> None:
+    # Known once it is encoded:
+    route: _Route
+    properties: list[bytes]
+
+    def __init__(self, batch: _Batch, address: Address, messages: list[Message]) -> None:
         self.batch = batch
-        self.route = route
+        self.address = address
         self.messages = messages
-        self.properties = properties
         self.first = 0  # the first message's number on its lane
 
     def bounce(self, number: int, error: ProxyError | None) -> None:
         message = self.messages[number - self.first]
-        self.batch.bounces.append(Bounce(self.route.address, message, error))
+        self.batch.bounces.append(Bounce(self.address, message, error))
+
+    def singly(self) -> list[_Run]:
+        return [_Run(self.batch, self.address, [each]) for each in self.messages]
+
+    def refuse(self, error: ProxyError | None) -> None:
+        self.batch.bounces += [Bounce(self.address, each, error) for each in self.messages]
+        self.finish(len(self.messages))
 
     def finish(self, count: int) -> None:
         batch = self.batch
@@ -164,52 +174,60 @@ class Publisher:
         self._route = lru_cache(4096)(self._find_route)
         self._lanes: dict[str, _Lane] = {}
         self._last_lane: _Lane | None = None
+        self._new: list[_Run] = []
         self._waiting: deque[_Run] = deque()
         self._paused = False
         self._accepted_bytes = _SURELY_ACCEPTED_BYTES
 
     def publish(self, parcels: Sequence[Parcel], atomic: bool) -> Deferred[list[Bounce]]:
-        batch = _Batch()
-        runs = [run for parcel in parcels for run in self._prepare(batch, *parcel)]
-        if atomic and batch.bounces:
-            # RabbitMQ has no atomic commit, but what is known to fail need not half happen.
-            error = batch.bounces[0].error
-            batch.bounces = [Bounce(to, each, error) for to, some in parcels for each in some]
-            runs = []
-        batch.left = sum(len(run.messages) for run in runs)
-        if runs:
-            self._waiting += runs
-            self._pump()
+        batch = _Batch(atomic)
+        for address, messages in parcels:
+            if messages:
+                batch.left += len(messages)
+                run = _Run(batch, address, messages.copy())
+                needs_trial = max(map(len, map(_body, messages))) > self._accepted_bytes
+                self._new += run.singly() if needs_trial else [run]
+        if batch.left:
+            soon(self._start)  # so that all clients' sends of this turn are encoded together
         else:
             batch.done.callback(batch.bounces)
         return batch.done
 
-    def _prepare(self, batch: _Batch, address: Address, messages: list[Message]) -> list[_Run]:
-        """Encode, and bounce what the broker would close the connection for."""
-        try:
-            route = self._route(address)
-        except AmqpError as problem:
-            batch.bounces += [Bounce(address, each, Invalid(str(problem))) for each in messages]
-            return []
-        encode, room = self._translator.properties, amqp.properties_room(self._connection.frame_max)
-        run = _Run(batch, route, [], [])
-        runs = [run]
-        accepted_bytes = self._accepted_bytes
-        for message in messages:
-            try:
-                properties = encode(message, route.implied)
-                if len(properties) > room:
-                    raise AmqpError(f"RabbitMQ takes no more than {room} bytes of headers")
-            except AmqpError as problem:
-                batch.bounces.append(Bounce(address, message, Invalid(str(problem))))
-                continue
-            if len(message.body) > accepted_bytes:
-                run = _Run(batch, route, [], [])
-                runs += (_Run(batch, route, [message], [properties]), run)
+    def _start(self) -> None:
+        runs, self._new = self._new, []
+        for run in self._encode(runs):
+            if run.batch.atomic and run.batch.bounces:
+                # RabbitMQ has no atomic commit, but what is known to fail need not half happen.
+                run.refuse(run.batch.bounces[0].error)
             else:
-                run.messages.append(message)
-                run.properties.append(properties)
-        return [run for run in runs if run.messages]
+                self._waiting.append(run)
+        self._pump()
+
+    def _encode(self, runs: list[_Run]) -> list[_Run]:
+        """Those that can be sent. What the broker would close the connection for is refused."""
+        messages: list[Message] = []
+        implied: list[Address | None] = []
+        try:
+            for run in runs:
+                run.route = self._route(run.address)
+                messages += run.messages
+                implied += [run.route.implied] * len(run.messages)
+            properties = self._translator.properties(messages, implied)
+            room = amqp.properties_room(self._connection.frame_max)
+            if max(map(len, properties)) > room:
+                raise AmqpError(f"RabbitMQ takes no more than {room} bytes of headers")
+        except Exception as problem:  # Whatever it is, it must cost no other message anything.
+            parts = runs if len(runs) > 1 else runs[0].singly()
+            if len(parts) > 1:
+                return [run for part in parts for run in self._encode([part])]
+            is_invalid = isinstance(problem, AmqpError)
+            runs[0].refuse(Invalid(str(problem)) if is_invalid else as_refusal(problem))
+            return []
+        end = 0
+        for run in runs:
+            start, end = end, end + len(run.messages)
+            run.properties = properties[start:end]
+        return runs
 
     def _find_route(self, address: Address) -> _Route:
         if address.exchange != NATIVE:
@@ -223,7 +241,7 @@ class Publisher:
         amqp.publish_frame(0, exchange, key, mandatory)  # raises if the key is too long
         lane = _SHARED if exchange == TOPIC else exchange
         implied = self._translator.implied_destination(address, exchange, key)
-        return _Route(address, exchange, key, lane, mandatory, implied)
+        return _Route(exchange, key, lane, mandatory, implied)
 
     def _pump(self) -> None:
         out: amqp.Pieces = []
@@ -245,7 +263,7 @@ class Publisher:
             lane.send(run, out)
             if name == _TRIAL:
                 wait = partial(self._verdict, lane, size)
-        self._connection.write(b"".join(out))
+        self._connection.write(*out)
         if wait:
             self._paused = True
             maybeDeferred(wait).addBoth(self._resume)

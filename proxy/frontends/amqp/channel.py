@@ -142,9 +142,9 @@ class Channel:
 
     # Writing. A closed channel says nothing: its number may be in use again.
 
-    def write(self, frames: bytes) -> None:
+    def write(self, *frames: bytes | memoryview) -> None:
         if not self.closed:
-            self.conversation.connection.write([frames])
+            self.conversation.connection.write(frames)
 
     def say(self, method: Any) -> None:
         if not self.closed:

@@ -13,11 +13,11 @@ from proxy.core.address import REPLY, Address
 from proxy.core.backend import Delivery
 from proxy.core.consumer import Consumer, ConsumerOptions, SharedCredit
 from proxy.core.errors import Conflict, Invalid, ProxyError
-from proxy.core.message import Typed, plain
+from proxy.core.message import Message, Typed, plain
 from proxy.core.topology import QueueSpec
 from proxy.frontends.amqp.addresses import DIRECT_REPLY_TO
 from proxy.frontends.amqp.codes import closure
-from proxy.frontends.amqp.encoding import properties_of
+from proxy.frontends.amqp.encoding import encode_properties
 from proxy.frontends.amqp.topology import depth_of, queue_named
 from proxy.wire.amqp import (
     Ack,
@@ -199,17 +199,16 @@ class Consuming:
         if self.stopped:  # by another consumer's share of the same round
             session.nack(consumer, given, refused=False)
             return
-        first, spec_of = self._last_tag + 1, session.tenant.catalog.spec
+        first, messages = self._last_tag + 1, [each.message for each in given]
+        if session.tenant.catalog.spec(subscription.queue).queue_type == "quorum":
+            messages = list(map(_with_delivery_count, given))
+        encode_properties(messages)
         pieces: Pieces = []
         try:
-            for tag, delivery in enumerate(given, first):
-                message = delivery.message
-                if delivery.attempts and spec_of(subscription.queue).queue_type == "quorum":
-                    count = {"x-delivery-count": Typed("l", delivery.attempts)}
-                    message = message.changed(headers=message.headers | count)
+            for tag, (delivery, message) in enumerate(zip(given, messages, strict=True), first):
                 exchange, key = message.destination
                 pieces.append(opening(tag, delivery.attempts > 0, exchange, key))
-                add_content(pieces, number, properties_of(message), message.body, frame_max)
+                add_content(pieces, number, message.encoded[1], message.body, frame_max)
         except AmqpError as error:
             reason = f"message {message.id} does not fit this connection's frames: {error}"
             channel.fail(closure(AmqpError(reason, spec.CONTENT_TOO_LARGE)))
@@ -220,7 +219,7 @@ class Consuming:
             self._unacknowledged.update(enumerate([(consumer, each) for each in given], first))
         if session.tracer is not None:
             self._trace(subscription.tag, first, given)
-        channel.write(b"".join(pieces))
+        channel.write(*pieces)
         if auto:
             channel.conversation.connection.line.when_sent(partial(session.ack, consumer, given))
 
@@ -274,6 +273,13 @@ class Consuming:
         else:
             transaction.on_commit(lambda: _pass_on(map(self._uncommitted.pop, tags), verdict))
             self._uncommitted.update({tag: self._unacknowledged.pop(tag) for tag in tags})
+
+
+def _with_delivery_count(delivery: Delivery) -> Message:
+    message, earlier = delivery.message, delivery.attempts
+    if not earlier:
+        return message
+    return message.changed(headers=message.headers | {"x-delivery-count": Typed("l", earlier)})
 
 
 def _pass_on(held: Iterable[_Held], verdict: _Verdict) -> None:

@@ -6,12 +6,15 @@ The well-known properties stand among the headers as text. `persistent` is the d
 
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import repeat
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from proxy.core.message import PROPERTIES, SHADOWED_PREFIX, Headers, Typed
 from proxy.wire.amqp.errors import AmqpError
-from proxy.wire.amqp.tables import OCTETS, encode_value, read_entries, short_string
+from proxy.wire.amqp.tables import encode_value, read_entries, short_string
 from proxy.wire.memo import Memo
 
 _TABLE, _REPLY_TO, _CLUSTER_ID = "(table)", "(reply-to)", "(cluster-id)"
@@ -32,9 +35,7 @@ _IN_WIRE_ORDER = (
     _CLUSTER_ID,
 )
 _FLAGS = {name: 0x8000 >> place for place, name in enumerate(_IN_WIRE_ORDER)}
-_TABLE_FLAG, _REPLY_TO_FLAG = _FLAGS[_TABLE], _FLAGS[_REPLY_TO]
-_TABLE_PLACE, _REPLY_TO_PLACE = _IN_WIRE_ORDER.index(_TABLE), _IN_WIRE_ORDER.index(_REPLY_TO)
-_NO_FIELDS = [b""] * len(_IN_WIRE_ORDER)
+_BEFORE_ALL = 0x10000
 _NUMBER_BYTES = {"priority": 1, "timestamp": 8}
 _TEXTS = PROPERTIES - {"persistent", *_NUMBER_BYTES}
 _MODES = {"true": b"\2", "false": b"\1"}
@@ -42,11 +43,15 @@ _MODE_NAMES = {2: "true", 1: "false"}
 _SHADOWED = re.compile(f"(?:{re.escape(SHADOWED_PREFIX)})*(?:{'|'.join(PROPERTIES)})")
 _DIGITS = re.compile("0|[1-9][0-9]{0,19}")
 _LENGTH = struct.Struct(">I")
-_FLAG_BYTES = struct.Struct(">H")
 
-_Place: TypeAlias = tuple[int, int, Callable[[Any], bytes], bytes]
-"""A header's flag and place among the properties, what writes its value, and its name in the
-table. The flag is 0 for an entry of the table."""
+Columns: TypeAlias = Mapping[str, Sequence[Any]]
+"""For each header name, its value in each of several messages."""
+
+_Written: TypeAlias = bytes | list[bytes]
+"""What all of several messages have in some place, or what each has."""
+
+_Place: TypeAlias = tuple[int, Callable[[Any], bytes], bytes]
+"""A header's property flag (0 in the table), what writes its value, and its name in the table."""
 
 
 def decode_properties(data: bytes, lenient: bool = False) -> tuple[Headers, str | None]:
@@ -100,20 +105,18 @@ def _present(flags: int) -> list[str]:
 @Memo
 def _header_names(entry_name: bytes) -> str:
     name = entry_name.decode("utf-8", "replace")
-    return SHADOWED_PREFIX + name if _SHADOWED.fullmatch(name) else name
+    return SHADOWED_PREFIX + name if name in PROPERTIES or _is_shadowed(name) else name
+
+
+def _is_shadowed(name: str) -> bool:
+    return SHADOWED_PREFIX in name and _SHADOWED.fullmatch(name) is not None
 
 
 def _write_text(value: Any) -> bytes:
-    try:
-        raw: bytes = value.encode() if type(value) is str else _undecoded(value)
-        return OCTETS[len(raw)] + raw
-    except (IndexError, UnicodeEncodeError):
-        raise AmqpError("not a short text") from None
-
-
-def _undecoded(value: Any) -> Any:
+    if type(value) is str:
+        return short_string(value)
     if type(value) is Typed and value.kind == "S":
-        return value.value
+        return short_string(value.value)
     raise AmqpError("not text")
 
 
@@ -136,6 +139,7 @@ def _refuse(value: Any) -> bytes:
     raise AmqpError("withheld")
 
 
+_NOWHERE: _Place = (0, _refuse, b"")
 _WRITERS = {
     "persistent": _write_mode,
     "priority": _number_writer(1),
@@ -145,10 +149,10 @@ _WRITERS = {
 
 def _usual_place(name: str) -> _Place:
     if name in PROPERTIES:
-        return _FLAGS[name], _IN_WIRE_ORDER.index(name), _WRITERS.get(name, _write_text), b""
-    if name.startswith(SHADOWED_PREFIX) and _SHADOWED.fullmatch(name):
+        return _FLAGS[name], _WRITERS.get(name, _write_text), b""
+    if _is_shadowed(name):
         name = name.removeprefix(SHADOWED_PREFIX)
-    return 0, _TABLE_PLACE, encode_value, short_string(name)
+    return 0, encode_value, short_string(name)
 
 
 _usual_places = Memo(_usual_place)
@@ -156,7 +160,38 @@ _usual_places = Memo(_usual_place)
 
 def _in_the_table(misfits: Headers) -> Headers:
     """A property that does not fit its field is still shown; what no table can hold is not."""
-    return {SHADOWED_PREFIX + name: value for name, value in misfits.items() if name in PROPERTIES}
+    shown: Headers = {}
+    for name in filter(PROPERTIES.__contains__, misfits):
+        with suppress(AmqpError):
+            encode_value(misfits[name])
+            shown[SHADOWED_PREFIX + name] = misfits[name]
+    return shown
+
+
+def _write_all(write: Callable[[Any], bytes], values: Sequence[Any]) -> _Written:
+    first = values[0]
+    # Only texts that are equal are sure to be written alike: 1 equals True.
+    if type(first) is str and values.count(first) == len(values):
+        return write(first)
+    return list(map(write, values))
+
+
+def _joined(parts: Sequence[Any]) -> _Written:
+    if list not in map(type, parts):
+        return b"".join(parts)
+    columns = [part if type(part) is list else repeat(part) for part in parts]
+    return list(map(b"".join, zip(*columns, strict=False)))
+
+
+def _with_length(tables: _Written) -> _Written:
+    if isinstance(tables, bytes):
+        return _LENGTH.pack(len(tables)) + tables
+    return [_LENGTH.pack(len(table)) + table for table in tables]
+
+
+@Memo
+def _in_wire_order(flags: tuple[int, ...]) -> Callable[[dict[int, _Written]], Sequence[_Written]]:
+    return itemgetter(*sorted(flags, reverse=True))
 
 
 class PropertyEncoder:
@@ -176,44 +211,65 @@ class PropertyEncoder:
         self._places = Memo(self._find_place)
 
     def encode(
-        self, headers: Headers, reply_to: str | None = None, own: Headers | None = None
-    ) -> bytes:
-        """`own` headers are the caller's and never withheld. What they displace is a misfit."""
-        fields = _NO_FIELDS.copy()
-        entries: list[bytes] = []
-        misfits: Headers = {}
-        flags, places = 0, self._places
-        for name, value in headers.items():
+        self, alike: Sequence[Headers], reply_to: Sequence[str] = (), own: Columns | None = None
+    ) -> list[bytes]:
+        """The properties of messages that have the same header names, in the same order.
+
+        They are written a header at a time, so a value that all share is written once.
+        `reply_to` has a name for each message, or for none.
+        `own` headers are the caller's and never withheld. What they displace is a misfit.
+        """
+        fields: dict[int, _Written] = {0: b""}  # by flag; the spare makes `itemgetter` give a tuple
+        entries: list[_Written] = []
+        misfits: list[str] = []
+        columns = zip(*map(dict.values, alike), strict=True)
+        for name, values in zip(alike[0], columns, strict=True):
+            flag, write, entry_name = self._places[name]
             try:
-                flag, place, write, entry_name = places[name]
-                if flag:
-                    fields[place] = write(value)
-                    flags += flag
-                else:
-                    entries += (entry_name, write(value))
+                written = _write_all(write, values)
             except AmqpError:
-                misfits[name] = value
-        for name, value in own.items() if own else ():
-            flag, place, write, entry_name = _usual_places[name]
-            if not flag:
-                entries += (entry_name, write(value))
+                if write is not _refuse and len(alike) > 1:  # It may fit in some of them.
+                    return self._encode_singly(alike, reply_to, own or {})
+                misfits.append(name)
                 continue
-            if fields[place]:
-                misfits[name] = headers[name]
+            if flag:
+                fields[flag] = written
             else:
-                flags += flag
-            fields[place] = write(value)
-        if misfits:
-            for name, value in self._stow(misfits).items():
-                entries += (_usual_places[name][3], encode_value(value))
-        if reply_to is not None:
-            fields[_REPLY_TO_PLACE] = _write_text(reply_to)
-            flags += _REPLY_TO_FLAG
+                entries += (entry_name, written)
+        for name, own_values in own.items() if own else ():
+            flag, write, entry_name = _usual_places[name]
+            if not flag:
+                entries += (entry_name, _write_all(write, own_values))
+                continue
+            if flag in fields:
+                misfits.append(name)
+            fields[flag] = _write_all(write, own_values)
+        if misfits and any(stowed := [self._stowed(each, misfits) for each in alike]):
+            entries.append(stowed)
+        if reply_to:
+            fields[_FLAGS[_REPLY_TO]] = _write_all(short_string, reply_to)
         if entries:
-            table = b"".join(entries)
-            fields[_TABLE_PLACE] = _LENGTH.pack(len(table)) + table
-            flags += _TABLE_FLAG
-        return _FLAG_BYTES.pack(flags) + b"".join(fields)
+            fields[_FLAGS[_TABLE]] = _with_length(_joined(entries))
+        fields[_BEFORE_ALL] = sum(fields).to_bytes(2)
+        written = _joined(_in_wire_order[tuple(fields)](fields))
+        return written if isinstance(written, list) else [written] * len(alike)
+
+    def _encode_singly(
+        self, alike: Sequence[Headers], reply_to: Sequence[str], own: Columns
+    ) -> list[bytes]:
+        return [
+            self.encode([headers], reply_to[at : at + 1], {name: [own[name][at]] for name in own})[
+                0
+            ]
+            for at, headers in enumerate(alike)
+        ]
+
+    def _stowed(self, headers: Headers, misfits: list[str]) -> bytes:
+        stowed = self._stow({name: headers[name] for name in misfits})
+        return b"".join([_usual_places[name][2] + encode_value(stowed[name]) for name in stowed])
 
     def _find_place(self, name: str) -> _Place:
-        return (0, _TABLE_PLACE, _refuse, b"") if self._withholds(name) else _usual_place(name)
+        try:
+            return _NOWHERE if self._withholds(name) else _usual_place(name)
+        except AmqpError:  # The name is too long.
+            return _NOWHERE

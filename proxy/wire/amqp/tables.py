@@ -23,7 +23,7 @@ _NUMBERS = {
 # RabbitMQ drops a connection that sends it these spellings of the same types.
 _SPELLINGS = {"U": "s", "L": "l"}
 _INT32 = range(-(2**31), 2**31)
-OCTETS = [bytes((number,)) for number in range(256)]
+_OCTETS = [bytes((number,)) for number in range(256)]
 _STRING = ord("S")
 _NAMES: Memo[bytes, str] = Memo(lambda raw: raw.decode(errors="replace"))
 
@@ -31,7 +31,7 @@ _NAMES: Memo[bytes, str] = Memo(lambda raw: raw.decode(errors="replace"))
 def short_string(text: str | bytes) -> bytes:
     try:
         raw = text.encode() if isinstance(text, str) else text
-        return OCTETS[len(raw)] + raw
+        return _OCTETS[len(raw)] + raw
     except (IndexError, ValueError):
         raise AmqpError("a name must be at most 255 bytes of UTF-8", spec.SYNTAX_ERROR) from None
 
@@ -102,7 +102,15 @@ def read_entries(
         at += 4
         while at < end:
             value_at = at + 1 + data[at]
-            into[names[data[at + 1 : value_at]]], at = _read_value(data, value_at, depth)
+            name = names[data[at + 1 : value_at]]
+            if data[value_at] == _STRING:  # As nearly all are, so it is worth sparing the call.
+                at = value_at + 5 + _LENGTH.unpack_from(data, value_at + 1)[0]
+                try:
+                    into[name] = data[value_at + 5 : at].decode()
+                    continue
+                except UnicodeDecodeError:
+                    pass
+            into[name], at = _read_value(data, value_at, depth)
     except (IndexError, struct.error):
         at, end = 0, -1
     if at != end or end > len(data):
