@@ -1,6 +1,7 @@
 """The routes that send."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -210,8 +211,15 @@ async def _target(session: Session, profile: Profile, placing: Placing) -> Targe
     else:
         raise invalid("inReplyTo", "expected the replyTo of a received message")
     declares = address.exchange == QUEUE and not address.key.startswith(RESERVED_PREFIX)
-    target = session.access.target(address, PLAIN_QUEUE if declares else None)
+    cleared = session.access.target(address, PLAIN_QUEUE if declares else None)
+    target = _lasting_target(session.tenant.name, cleared.address, declares)
     return target.delayed(Schedule(placing.delay)) if placing.delay else target
+
+
+@lru_cache(4096)
+def _lasting_target(tenant: str, address: Address, declares: bool) -> Target:
+    """A target remembers that its queue is there, which saves each request from asking again."""
+    return Target(address, PLAIN_QUEUE if declares else None)
 
 
 def _reply_address(session: Session, placing: Placing) -> Address | None:

@@ -3,6 +3,7 @@
 import hmac
 import math
 import time
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import jwt
@@ -14,6 +15,7 @@ from proxy.web import Problem
 
 Use = Literal["access", "refresh"]
 _ALGORITHM = "HS256"
+_REMEMBERED = 4096
 
 
 class Claims(NamedTuple):
@@ -21,11 +23,13 @@ class Claims(NamedTuple):
     profile: str
     login: str
     """The same through every refresh, so that closing revokes them all."""
+    expires: int
 
 
 class Mint:
     def __init__(self, secret: bytes) -> None:
         self._key = hmac.digest(secret, b"http tokens", "sha256")
+        self._verified = lru_cache(_REMEMBERED)(self._verify)
 
     def issue(self, profile: Profile, login: str, settings: HttpSettings) -> Tokens:
         def sign(use: Use, seconds: int) -> str:
@@ -42,10 +46,17 @@ class Mint:
         )
 
     def read(self, token: str, *uses: Use) -> Claims:
+        claims = self._verified(token, uses)
+        if claims.expires <= time.time():
+            raise Problem(401, "token_expired", "the token has expired")
+        return claims
+
+    def _verify(self, token: str, uses: tuple[Use, ...]) -> Claims:
+        """All that does not change with time."""
         try:
-            claims = jwt.decode(token, self._key, [_ALGORITHM], audience=uses)
-        except jwt.ExpiredSignatureError:
-            raise Problem(401, "token_expired", "the token has expired") from None
+            claims = jwt.decode(
+                token, self._key, [_ALGORITHM], {"verify_exp": False}, audience=uses
+            )
         except jwt.InvalidTokenError:
             raise Unauthorized(f"this is no valid {' or '.join(uses)} token") from None
-        return Claims(claims["project"], claims["sub"], claims["sid"])
+        return Claims(claims["project"], claims["sub"], claims["sid"], claims["exp"])
