@@ -197,34 +197,34 @@ class Access:
 
     async def declare_exchange(self, name: str, spec: ExchangeSpec) -> None:
         self.check("use", Address(name, ""))
-        if name not in self._tenant.catalog.exchanges:
+        if name not in self._tenant.catalog.wiring.exchanges:
             _check_not_built_in(name)
         if spec.alternate_exchange is not None:
             self._check_onward(spec.alternate_exchange, None)
-        await self._tenant.catalog.declare_exchange(name, spec)
+        await self._tenant.catalog.wiring.declare_exchange(name, spec)
 
     async def require_exchange(self, name: str) -> None:
-        await self._tenant.catalog.require_exchange(name)
+        await self._tenant.catalog.wiring.require_exchange(name)
 
     async def delete_exchange(self, name: str) -> None:
         self.check("write", Address(name, ""))
         _check_not_built_in(name)
-        await self._tenant.catalog.delete_exchange(name)
+        await self._tenant.catalog.wiring.delete_exchange(name)
 
     async def bind(self, binding: Binding) -> None:
         self._check_binding(binding)
-        await self._tenant.catalog.bind(binding)
+        await self._tenant.catalog.wiring.bind(binding)
 
     async def unbind(self, binding: Binding) -> None:
         self._check_binding(binding)
-        await self._tenant.catalog.unbind(binding)
+        await self._tenant.catalog.wiring.unbind(binding)
 
     def _check_binding(self, binding: Binding) -> None:
         if binding.exchange == QUEUE or (binding.to_exchange and binding.destination == QUEUE):
             raise Forbidden("the default exchange takes no bindings")
         self.check("read", Address(binding.exchange, binding.key))
         if binding.to_exchange:
-            source = self._tenant.catalog.exchanges.get(binding.exchange)
+            source = self._tenant.catalog.wiring.exchanges.get(binding.exchange)
             by_key = source is not None and source.type in ("direct", "topic")
             self._check_onward(binding.destination, binding.key if by_key else None)
         else:

@@ -1,4 +1,4 @@
-"""A tenant's queues, exchanges and bindings: in the control store, and on its backends."""
+"""A tenant's queues: in the control store, and on its backends. `Wiring` has what leads to them."""
 
 from __future__ import annotations
 
@@ -8,14 +8,11 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from proxy.core.address import QUEUE, RESERVED_PREFIX, is_temporary
-from proxy.core.backend import Backend, Exchanges
+from proxy.core.address import QUEUE, is_temporary
+from proxy.core.backend import Backend
 from proxy.core.clock import gather
 from proxy.core.errors import (
     Conflict,
-    Forbidden,
-    Invalid,
-    NotFound,
     OverLimit,
     ProxyError,
     Unavailable,
@@ -23,18 +20,16 @@ from proxy.core.errors import (
 from proxy.core.link import Link
 from proxy.core.locks import Locks
 from proxy.core.replies import SIGNED_PREFIX
-from proxy.core.routing import Router
 from proxy.core.store import Change
 from proxy.core.target import Target
 from proxy.core.topology import (
     BUILT_IN_EXCHANGES,
     PLAIN_QUEUE,
     QUEUE_FLAGS,
-    Binding,
-    ExchangeSpec,
     QueueSpec,
     argument_name,
 )
+from proxy.core.wiring import Wiring
 
 if TYPE_CHECKING:
     from proxy.core.tenant import Tenant
@@ -43,7 +38,6 @@ log = logging.getLogger(__name__)
 
 _TEMPORARY_EXPIRES_MS = 30 * 60 * 1000
 _AT_ONCE = 32
-_MATCH_MODES = ("all", "any", "all-with-x", "any-with-x")
 _shared_spec = lru_cache(256)(QueueSpec)
 """Most queues are alike, and a spec takes 760 bytes."""
 
@@ -59,14 +53,11 @@ class Catalog:
     def __init__(self, tenant: Tenant) -> None:
         self.queues: dict[str, KnownQueue] = {}
         self.temporary: dict[str, QueueSpec] = {}  # this proxy's own, which are not recorded
-        self.exchanges: dict[str, ExchangeSpec] = dict(BUILT_IN_EXCHANGES)
-        self.foreign_exchanges: set[str] = set()  # used on a broker that routes, but not ours
-        self.bindings: dict[str, Binding] = {}
-        self.binding_owners: dict[str, str] = {}  # the proxy of a temporary queue's binding
-        self.router = Router(self.exchanges)
+        self.wiring = Wiring(tenant, self)
+        self.router = self.wiring.router
+        self.bindings_to = self.wiring.bindings_to
         self.state = object()  # replaced whenever something that a target relies on may be gone
         self.watchers: dict[Callable[[str], None], None] = {}  # told of each new queue
-        self._bound_to: dict[tuple[str, bool], dict[str, None]] = {}
         self._tenant = tenant
         self._locks = Locks()
         self._being_made = 0
@@ -91,33 +82,8 @@ class Catalog:
             self.queues[name] = KnownQueue(spec, value["owner"])
             for watcher in list(self.watchers) if is_new else ():
                 watcher(name)
-        elif kind == "exchange":
-            self.exchanges.pop(name, None)
-            self.foreign_exchanges.discard(name)
-            if value is None:
-                self.invalidate()
-            elif value["spec"] is None:
-                self.foreign_exchanges.add(name)
-            else:
-                self.exchanges[name] = ExchangeSpec.model_validate(value["spec"])
-        elif kind == "binding":
-            self._apply_binding(name, value and Binding.model_validate(value["binding"]))
-            if value and value["owner"]:
-                self.binding_owners[name] = value["owner"]
-
-    def _apply_binding(self, binding_id: str, binding: Binding | None) -> None:
-        if (old := self.bindings.pop(binding_id, None)) is not None:
-            self.router.remove(binding_id, old)
-            self.binding_owners.pop(binding_id, None)
-            end = (old.destination, old.to_exchange)
-            del self._bound_to[end][binding_id]
-            if not self._bound_to[end]:
-                del self._bound_to[end]
-        if binding is not None:
-            self.bindings[binding_id] = binding
-            self.router.add(binding_id, binding)
-            end = (binding.destination, binding.to_exchange)
-            self._bound_to.setdefault(end, {})[binding_id] = None
+        else:
+            self.wiring.apply(change)
 
     def _forget_queue(self, name: str) -> None:
         if self.temporary.pop(name, None) is None:
@@ -128,20 +94,17 @@ class Catalog:
             link.attempts.pop(name, None)
         self._tenant.queue_gone(name)
 
-    async def _record(self, *changes: Change) -> None:
+    async def record(self, *changes: Change) -> None:
         if changes:
             await self._tenant.store.write(self._tenant.name, changes)
             for change in changes:
                 self.apply(change)
 
-    def bindings_to(self, name: str, exchange: bool = False) -> list[Binding]:
-        return [self.bindings[each] for each in self._bound_to.get((name, exchange), ())]
-
     @contextmanager
-    def _room_for_one(self) -> Iterator[None]:
+    def room_for_one(self) -> Iterator[None]:
         """Hold a place in the quota while a destination is being made."""
         quota = self._tenant.settings.quotas.destinations
-        exchanges = len(self.exchanges) - len(BUILT_IN_EXCHANGES)
+        exchanges = len(self.wiring.exchanges) - len(BUILT_IN_EXCHANGES)
         used = len(self.queues) + len(self.temporary) + exchanges + self._being_made
         if quota is not None and used >= quota:
             raise OverLimit(f"the tenant's quota of {quota} destinations is used up")
@@ -157,13 +120,13 @@ class Catalog:
         """Make sure of what a send needs, so that later sends can go straight out."""
         state, (exchange, key) = self.state, target.address
         if exchange != QUEUE:
-            await self.require_exchange(exchange, for_sending=True)
+            await self.wiring.require_exchange(exchange, for_sending=True)
         elif is_temporary(key) or key.startswith(SIGNED_PREFIX):
             pass
         elif target.declare is not None:
             await self.declare_queue(key, target.declare)
             if target.binding is not None:
-                await self.bind(target.binding)
+                await self.wiring.bind(target.binding)
         else:
             target.missing = not await self.has_queue(key)
         target.checked = None if target.missing else state
@@ -184,7 +147,7 @@ class Catalog:
                     raise conflict
                 known = None  # deleted on the broker, behind our back
             if known is None:
-                with self._room_for_one():
+                with self.room_for_one():
                     await self._add_queue(name, spec)
             elif known.spec is None and (strict or spec.arguments()):
                 await self._add_queue(name, spec)
@@ -197,7 +160,7 @@ class Catalog:
         await self._make_on(self._tenant.placement.declaring, name, spec)
         owner = self._tenant.store.proxy_id if spec.exclusive else None
         record = {"spec": spec.model_dump(exclude_none=True), "owner": owner}
-        await self._record(Change("queue", name, record))
+        await self.record(Change("queue", name, record))
 
     async def _make_on(self, links: list[Link], name: str, spec: QueueSpec) -> None:
         await gather(link.call(partial(self._make_queue, name, spec, link)) for link in links)
@@ -205,7 +168,7 @@ class Catalog:
     async def declare_temporary(self, name: str, spec: QueueSpec) -> None:
         # The broker's expiry clears up after a proxy that dies.
         spec = spec.model_copy(update={"expires": _TEMPORARY_EXPIRES_MS, "exclusive": True})
-        with self._room_for_one():
+        with self.room_for_one():
             await self._make_on(self._tenant.placement.declaring, name, spec)
         self.temporary[name] = spec
         self._tenant.queue(name).review()
@@ -262,7 +225,7 @@ class Catalog:
     async def adopt(self, name: str) -> None:
         """Note a queue that was found on the broker, so that a switch takes it along."""
         if name not in self.queues:
-            await self._record(Change("queue", name, {"spec": None, "owner": None}))
+            await self.record(Change("queue", name, {"spec": None, "owner": None}))
         for link in self._tenant.placement.declaring[1:]:
             await link.retry(partial(self.copy_queue, name, link))
 
@@ -277,79 +240,14 @@ class Catalog:
                 return
             bindings = self.bindings_to(name)
             for binding in bindings:
-                await self.unbind(binding)
+                await self.wiring.unbind(binding)
             if is_temporary(name):
                 self._forget_queue(name)
             else:
-                await self._record(Change("queue", name, None))
+                await self.record(Change("queue", name, None))
             supplies = [link.supplies.get(name) for link in placement.links.values()]
             await gather(supply.close() for supply in supplies if supply is not None)
             await placement.everywhere(lambda backend: backend.delete_queue(name))
-
-    # Exchanges and bindings
-
-    async def require_exchange(self, name: str, for_sending: bool = False) -> None:
-        if name in self.exchanges:
-            if for_sending and self.exchanges[name].internal:
-                raise Forbidden(f"exchange {name} is internal, and takes no sends")
-            return
-        link = self._tenant.placement.writing
-        exchanges = link.backend.exchanges
-        if exchanges is None or not await link.retry(partial(exchanges.exists, name)):
-            raise NotFound(f"there is no exchange {name}")
-        if name not in self.foreign_exchanges:
-            await self._record(Change("exchange", name, {"spec": None}))
-
-    async def declare_exchange(self, name: str, spec: ExchangeSpec) -> None:
-        async with self._locks.hold(f"{RESERVED_PREFIX}exchange.{name}"):
-            if (known := self.exchanges.get(name)) is None:
-                with self._room_for_one():
-                    await self._on_declaring(lambda exchanges: exchanges.declare(name, spec))
-                    await self._record(Change("exchange", name, {"spec": spec.model_dump()}))
-                return
-            for field, value in spec:
-                if value != (has := getattr(known, field)):
-                    raise Conflict(
-                        f"exchange {name} has {field.replace('_', '-')} {has}, not {value}"
-                    )
-
-    async def delete_exchange(self, name: str) -> None:
-        bindings = {*self.router.bindings_of(name), *self._bound_to.get((name, True), ())}
-        await self._record(
-            Change("exchange", name, None), *(Change("binding", each, None) for each in bindings)
-        )
-        await self._on_all(lambda exchanges: exchanges.delete(name))
-
-    async def bind(self, binding: Binding) -> None:
-        await self.require_exchange(binding.exchange)
-        if binding.to_exchange:
-            await self.require_exchange(binding.destination)
-        elif not await self.has_queue(binding.destination):
-            raise NotFound(f"there is no queue {binding.destination}")
-        if binding.arguments.get("x-match", "all") not in _MATCH_MODES:
-            raise Invalid("x-match must be all, any, all-with-x or any-with-x")
-        await self._on_declaring(lambda exchanges: exchanges.bind(binding))
-        if binding.id not in self.bindings:
-            owner = self._tenant.store.proxy_id if binding.destination in self.temporary else None
-            record = {"binding": binding.model_dump(), "owner": owner}
-            await self._record(Change("binding", binding.id, record))
-            await self._tenant.housekeeper.bridge.update()
-
-    async def unbind(self, binding: Binding) -> None:
-        await self._on_all(lambda exchanges: exchanges.unbind(binding))
-        if binding.id in self.bindings:
-            await self._record(Change("binding", binding.id, None))
-            spec = self.exchanges.get(binding.exchange)
-            if spec and spec.auto_delete and not self.router.bindings_of(binding.exchange):
-                await self.delete_exchange(binding.exchange)
-
-    async def _on_declaring(self, request: Callable[[Exchanges], Awaitable[None]]) -> None:
-        links = [link for link in self._tenant.placement.declaring if link.backend.exchanges]
-        await gather(link.call(lambda backend: _on_exchanges(backend, request)) for link in links)
-
-    async def _on_all(self, request: Callable[[Exchanges], Awaitable[None]]) -> None:
-        if any(link.backend.exchanges for link in self._tenant.placement.links.values()):
-            await self._tenant.placement.everywhere(lambda backend: _on_exchanges(backend, request))
 
     # Whole backends
 
@@ -370,10 +268,10 @@ class Catalog:
                 refused[name] = error
 
         if (exchanges := link.backend.exchanges) is not None:
-            for name, spec in list(self.exchanges.items()):
+            for name, spec in list(self.wiring.exchanges.items()):
                 if name not in BUILT_IN_EXCHANGES:
                     await attempt(name, exchanges.declare(name, spec))
-            for binding in [each for each in self.bindings.values() if each.to_exchange]:
+            for binding in [each for each in self.wiring.bindings.values() if each.to_exchange]:
                 await attempt(binding.destination, exchanges.bind(binding))
         named = self._tenant.settings.queues.keys() | {self._tenant.settings.dead_letter_queue}
         queues = [
@@ -386,11 +284,6 @@ class Catalog:
             names = queues[start : start + _AT_ONCE]
             await gather(attempt(each, make(each, link)) for each in names)
         return refused
-
-
-async def _on_exchanges(backend: Backend, request: Callable[[Exchanges], Awaitable[None]]) -> None:
-    if backend.exchanges is not None:
-        await request(backend.exchanges)
 
 
 def _conflict(name: str, known: QueueSpec, wanted: QueueSpec, strict: bool) -> Conflict | None:

@@ -185,8 +185,8 @@ class Housekeeper:
         """Remove what belonged to the connections of a proxy that has died."""
         catalog, store = self._tenant.catalog, self._tenant.store
         owners = {name: known.owner for name, known in catalog.queues.items() if known.owner}
-        for binding_id, owner in catalog.binding_owners.items():
-            owners[catalog.bindings[binding_id].destination] = owner
+        for binding_id, owner in catalog.wiring.binding_owners.items():
+            owners[catalog.wiring.bindings[binding_id].destination] = owner
         if set(owners.values()) - {store.proxy_id}:
             live = await store.live_proxies()
             for name, owner in owners.items():

@@ -39,7 +39,7 @@ async def make_plan(
     ]
     obstacles += [
         f"exchange {name} was made on the broker, so its type and bindings are unknown"
-        for name in sorted(catalog.foreign_exchanges)
+        for name in sorted(catalog.wiring.foreign_exchanges)
     ]
     warnings = []
     if listed is None:
@@ -53,8 +53,8 @@ async def make_plan(
         source=source.name,
         target=target,
         queues=queues,
-        exchanges=len(catalog.exchanges) - len(BUILT_IN_EXCHANGES),
-        bindings=len(catalog.bindings),
+        exchanges=len(catalog.wiring.exchanges) - len(BUILT_IN_EXCHANGES),
+        bindings=len(catalog.wiring.bindings),
         delayed=await tenant.store.count_delayed(tenant.name),
         obstacles=obstacles,
         warnings=warnings,

@@ -139,7 +139,7 @@ class Leader:
         # Only now that it cannot be refused, as native producers rely on the bindings till the end.
         if (exchanges := source.backend.exchanges) is not None:
             # Left there, they would fill queues that nobody reads, and be stale on a way back.
-            for binding in list(self._tenant.catalog.bindings.values()):
+            for binding in list(self._tenant.catalog.wiring.bindings.values()):
                 await exchanges.unbind(binding)
             await self._follower.ask_all("drain", flipping=False)
 

@@ -132,14 +132,17 @@ class Tenant:
         return task.addCallback(lambda _: self._tasks.discard(task))
 
     async def _declare_configured(self) -> None:
-        settings, catalog = self.settings, self.catalog
+        settings, catalog, wiring = self.settings, self.catalog, self.catalog.wiring
         queues = dict(settings.queues)
         if settings.dead_letter_queue is not None:
             queues.setdefault(settings.dead_letter_queue, PLAIN_QUEUE)
         steps = [
-            *(partial(catalog.declare_exchange, *each) for each in settings.exchanges.items()),
+            *(
+                partial(wiring.declare_exchange, *each)
+                for each in settings.exchanges.items()
+            ),
             *(partial(catalog.declare_queue, *each) for each in queues.items()),
-            *(partial(catalog.bind, each) for each in settings.bindings),
+            *(partial(wiring.bind, each) for each in settings.bindings),
         ]
         while steps:
             await self.placement.writing.until_connected()
@@ -175,8 +178,8 @@ class Tenant:
         for name, known in list(self.catalog.queues.items()):
             if known.spec is not None:
                 await self.catalog.delete_queue(name)
-        for name in self.catalog.exchanges.keys() - BUILT_IN_EXCHANGES.keys():
-            await self.catalog.delete_exchange(name)
+        for name in self.catalog.wiring.exchanges.keys() - BUILT_IN_EXCHANGES.keys():
+            await self.catalog.wiring.delete_exchange(name)
 
     async def _drained(self) -> None:
         while self.sessions:

@@ -73,7 +73,7 @@ async def address_of(session: Session, profile: Profile, placing: Placing) -> Ad
 async def _require_exchange(session: Session, name: str, strategy: ExchangeType) -> None:
     if name == QUEUE:
         return
-    known = session.tenant.catalog.exchanges.get(name)
+    known = session.tenant.catalog.wiring.exchanges.get(name)
     if known is None:
         try:
             await session.access.declare_exchange(name, ExchangeSpec(type=strategy))
