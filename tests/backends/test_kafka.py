@@ -149,7 +149,7 @@ class TestProgress:
     def test_whatever_is_settled_the_commit_fits_and_restores_exactly(self, stride):
         chance = random.Random(stride)
         progress, out = Progress("t" * 22, 2**40), []
-        while progress.deliver(offset := 2**40 + len(out) * stride):
+        while progress.deliver([offset := 2**40 + len(out) * stride]):
             out.append(offset)
         assert len(out) > 100
         while out:
@@ -160,8 +160,7 @@ class TestProgress:
             assert restored.waiting(progress.frontier) == len(out)
             assert all(restored.deliver_again(each) for each in out)
             settled = set(chance.sample(out, (len(out) + 1) // 2))
-            for each in settled:
-                progress.settle(each)
+            progress.settle(list(settled))
             out = [each for each in out if each not in settled]
 
     def test_a_commit_for_an_earlier_topic_of_the_same_name_is_ignored(self):

@@ -1,4 +1,7 @@
-"""One consumer and one thread that read every partition in use, however many there are."""
+"""One consumer that reads every partition in use, however many there are.
+
+The library has nothing that a reactor could watch, so a thread does the waiting.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
+from queue import SimpleQueue
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
@@ -46,10 +50,9 @@ class Stream:
         self.arrived = arrived
         self.failed = failed
         self.open = True
+        self.fetched = 0
         self.taken = 0
         """The weight of the records that the owner is done with."""
-        # These two belong to the thread.
-        self.fetched = 0
         self.next_offset = offset
 
 
@@ -59,9 +62,10 @@ class Fetcher:
         self._consumer: Any = consumer
         self._reactor = clock.reactor()
         self._commands: deque[Callable[[], None]] = deque()
-        # The consumer and these belong to the thread.
+        # The thread and the reactor take turns with the consumer and with these.
         self._streams: dict[Partition, Stream] = {}
         self._paused: set[Stream] = set()
+        self._collected: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="kafka-fetch", daemon=True)
         self._thread.start()
 
@@ -76,16 +80,62 @@ class Fetcher:
 
     def join(self) -> None:
         """Block until the thread has seen that the link is over."""
+        self._collected.put(None)
         self._thread.join()
 
-    def _hand_over(self, stream: Stream, records: list[Record], position: int) -> None:
-        if stream.open and self._link.error is None:
-            stream.position = position
-            stream.arrived(records)
+    def _collect(self, first: Record) -> None:
+        """Take all that has come by now. The thread would need the interpreter lock again."""
+        if self._link.error is not None:
+            return
+        try:
+            arrivals = self._sort([first, *self._consumer.consume(_BATCH, 0)])
+            self._collected.put(None)
+            for stream, records in arrivals.items():
+                if stream.open and self._link.error is None:
+                    stream.position = stream.next_offset
+                    stream.arrived(records)
+        except Exception as error:  # To go on would be to skip records.
+            self._break(error)
+            raise
 
     def _report(self, stream: Stream, error: ProxyError) -> None:
         if stream.open and self._link.error is None:
             stream.failed(error)
+
+    def _break(self, error: Exception) -> None:
+        self._link.fail(Unavailable(f"Kafka, fetching: {error}"))
+
+    def _sort(self, events: list[Record]) -> dict[Stream, list[Record]]:
+        arrivals: dict[Stream, list[Record]] = {}
+        places = [None if each.error() else (each.topic(), each.partition()) for each in events]
+        end = 0
+        for place, run in groupby(places):
+            start, end = end, end + len(list(run))
+            if place is None:
+                for event in events[start:end]:
+                    self._heed(event, arrivals)
+            elif stream := self._streams.get(place):
+                records = events[start:end]
+                arrivals.setdefault(stream, []).extend(records)
+                stream.fetched += weight(records)
+                stream.next_offset = records[-1].offset() + 1
+        self._commands += [partial(self._pause, s) for s in arrivals if self._fullness(s) >= 1]
+        return arrivals
+
+    def _heed(self, event: Record, arrivals: dict[Stream, list[Record]]) -> None:
+        """An event that is no record."""
+        if (stream := self._streams.get((event.topic(), event.partition()))) is None:
+            return
+        if event.error().code() != KafkaError._PARTITION_EOF:
+            problem = translate(event.error(), f"reading {event.topic()}")
+            clock.soon(partial(self._report, stream, problem))
+        elif event.offset() > stream.next_offset:  # Past a transaction's marker.
+            arrivals.setdefault(stream, [])
+            stream.next_offset = event.offset()
+
+    def _fullness(self, stream: Stream) -> float:
+        share = min(READ_AHEAD_BYTES, TOTAL_READ_AHEAD_BYTES / len(self._streams))
+        return (stream.fetched - stream.taken) / share
 
     # The rest runs on the thread.
 
@@ -97,38 +147,17 @@ class Fetcher:
                 for stream in [each for each in self._paused if self._fullness(each) < 0.5]:
                     self._paused.remove(stream)
                     self._assign(stream)
-                # `consume` alone would wait for a whole batch.
                 if (first := self._consumer.poll(_POLL_SECONDS)) is not None:
-                    self._sort([first, *self._consumer.consume(_BATCH, 0)])
+                    self._reactor.callFromThread(self._collect, first)
+                    self._collected.get()
         except Exception as error:
-            self._reactor.callFromThread(self._link.fail, Unavailable(f"Kafka, fetching: {error}"))
+            self._reactor.callFromThread(self._break, error)
 
-    def _sort(self, events: list[Record]) -> None:
-        arrivals: dict[Stream, list[Record]] = {}
-        for (topic, number, code), run in groupby(events, _kind):
-            if (stream := self._streams.get((topic, number))) is None:
-                continue
-            records = list(run)
-            if code is None:
-                arrivals.setdefault(stream, []).extend(records)
-                stream.fetched += weight(records)
-                stream.next_offset = records[-1].offset() + 1
-            elif code != KafkaError._PARTITION_EOF:
-                problem = translate(records[0].error(), f"reading {topic}")
-                self._reactor.callFromThread(self._report, stream, problem)
-            elif records[-1].offset() > stream.next_offset:  # Past a transaction's marker.
-                arrivals.setdefault(stream, [])
-                stream.next_offset = records[-1].offset()
-        for stream, records in arrivals.items():
-            self._reactor.callFromThread(self._hand_over, stream, records, stream.next_offset)
-            if stream not in self._paused and self._fullness(stream) >= 1:
-                # Not `pause`: it can take a second to resume from that.
-                self._consumer.incremental_unassign([TopicPartition(*stream.partition)])
-                self._paused.add(stream)
-
-    def _fullness(self, stream: Stream) -> float:
-        share = min(READ_AHEAD_BYTES, TOTAL_READ_AHEAD_BYTES / len(self._streams))
-        return (stream.fetched - stream.taken) / share
+    def _pause(self, stream: Stream) -> None:
+        if stream.open and stream not in self._paused:
+            # Not the consumer's `pause`: it can take a second to resume from that.
+            self._consumer.incremental_unassign([TopicPartition(*stream.partition)])
+            self._paused.add(stream)
 
     def _add(self, stream: Stream) -> None:
         self._streams[stream.partition] = stream
@@ -148,8 +177,3 @@ class Fetcher:
             # This makes librdkafka look for the leader now, not at its next scan a second away.
             with suppress(KafkaException):
                 self._consumer.get_watermark_offsets(position, timeout=0)
-
-
-def _kind(event: Record) -> tuple[str, int, int | None]:
-    error = event.error()
-    return event.topic(), event.partition(), None if error is None else error.code()

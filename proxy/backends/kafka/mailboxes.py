@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from itertools import repeat
 
 from proxy.backends.kafka.cluster import Cluster, Topic
 from proxy.backends.kafka.feed import WindowedFeed
@@ -133,9 +134,9 @@ class MailboxFeed(WindowedFeed):
         records = [mailbox.waiting.popleft() for _ in range(min(room, len(mailbox.waiting)))]
         mailbox.weight -= weight(records)
         deliveries = []
-        for record in records:
+        messages = mailboxes.records.messages(records, repeat(self._address), mailboxes.topic.id)
+        for record, message in zip(records, messages, strict=True):
             offset = record.offset()
-            message = mailboxes.records.message(record, self._address, mailboxes.topic.id)
             deliveries.append(Delivery(message, self, record, int(offset < mailbox.lent_up_to)))
             mailbox.out[id(record)] = record
             mailbox.lent_up_to = max(mailbox.lent_up_to, offset + 1)

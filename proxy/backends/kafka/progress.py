@@ -7,6 +7,7 @@ The commit's metadata tells which later records are unsettled too. This is a sto
 import base64
 import struct
 from collections import deque
+from collections.abc import Iterator
 
 _FORMAT = "mqproxy1"
 _METADATA_CHARACTERS = 4096  # Kafka's default `offset.metadata.max.bytes`.
@@ -56,19 +57,19 @@ class Progress:
         """How many offsets before `end` have yet to be delivered."""
         return len(self._returned) + max(end - self.frontier, 0)
 
-    def deliver(self, offset: int) -> bool:
-        """Note the first delivery of a record, unless a commit would have no room for it."""
-        if self._returned:
-            self.reach(offset)
-        block = offset // _BLOCK
-        bits = self._unsettled.get(block, 0)
-        if not bits and self._unsettled:
-            fillers = (block - next(iter(self._unsettled))) // _LONGEST_STEP
-            if len(self._unsettled) + fillers >= _MAX_ENTRIES:
-                return False
-        self._unsettled[block] = bits | 1 << offset % _BLOCK
-        self.frontier = offset + 1
-        return True
+    def deliver(self, offsets: list[int]) -> int:
+        """Note the first delivery of as many of these records as a commit has room for."""
+        unsettled, count = self._unsettled, 0
+        self.reach(offsets[0])
+        for block, bits, length in _stretches(offsets):
+            if unsettled and block not in unsettled:
+                fillers = (block - next(iter(unsettled))) // _LONGEST_STEP
+                if len(unsettled) + fillers >= _MAX_ENTRIES:
+                    break
+            unsettled[block] = unsettled.get(block, 0) | bits
+            count += length
+            self.frontier = offsets[count - 1] + 1
+        return count
 
     def deliver_again(self, offset: int) -> bool:
         """Whether this record from before the frontier is still unsettled."""
@@ -81,15 +82,15 @@ class Progress:
     def reach(self, offset: int) -> None:
         """No further record comes before this offset: compaction and transactions leave gaps."""
         while self._returned and self._returned[0] < offset:
-            self.settle(self._returned.popleft())
+            self.settle([self._returned.popleft()])
         self.frontier = max(self.frontier, offset)
 
-    def settle(self, offset: int) -> None:
-        block = offset // _BLOCK
-        if bits := self._unsettled[block] & ~(1 << offset % _BLOCK):
-            self._unsettled[block] = bits
-        else:
-            del self._unsettled[block]
+    def settle(self, offsets: list[int]) -> None:
+        for block, bits, _ in _stretches(sorted(offsets)):
+            if left := self._unsettled[block] & ~bits:
+                self._unsettled[block] = left
+            else:
+                del self._unsettled[block]
 
     def metadata(self) -> str:
         entries = bytearray()
@@ -100,6 +101,18 @@ class Progress:
             previous = block
         span = self.frontier - self.floor
         return f"{_FORMAT} {self.topic_id} {span} {base64.b85encode(entries).decode()}"
+
+
+def _stretches(offsets: list[int]) -> Iterator[tuple[int, int, int]]:
+    """Ascending offsets in runs that have no gap and lie in one block: its number, bits, length."""
+    index = 0
+    while index < len(offsets):
+        block, bit = divmod(offsets[index], _BLOCK)
+        length = min(_BLOCK - bit, len(offsets) - index)
+        if offsets[index + length - 1] - offsets[index] >= length:
+            length = 1
+        yield block, (1 << length) - 1 << bit, length
+        index += length
 
 
 def _read_entries(floor: int, text: str) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from types import MethodType
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 from twisted.internet.defer import Deferred
@@ -14,12 +14,12 @@ from twisted.internet.interfaces import IDelayedCall
 from proxy.backends.kafka.catalog import Catalog
 from proxy.backends.kafka.clients import Clients
 from proxy.backends.kafka.link import REQUEST_SECONDS, STEP_SECONDS, Link, cause, translate
-from proxy.backends.kafka.records import Record, Records, Route, key_of, native_route
+from proxy.backends.kafka.records import Record, Records, Route, native_route
 from proxy.core import clock
 from proxy.core.address import NATIVE, QUEUE, Address, is_temporary
 from proxy.core.backend import Bounce, Parcel
 from proxy.core.errors import Invalid, NotFound, ProxyError, Unavailable
-from proxy.core.message import Message
+from proxy.core.message import GROUP, Message
 
 CONFIRM_SECONDS = 30
 
@@ -37,10 +37,13 @@ class Batch:
         self.failures: list[tuple[Address, Message, KafkaError]] = []
         self.done: Deferred[list[Bounce]] = Deferred()
 
-    def report(self, address: Address, message: Message, error: Any, _: Record = None) -> None:
-        self.unreported -= 1
-        if error is not None:
-            self.failures.append((address, message, error))
+    def reporter(self, address: Address) -> Callable[..., None]:
+        def report(message: Message, error: KafkaError | None, _: Record = None) -> None:
+            self.unreported -= 1
+            if error is not None:
+                self.failures.append((address, message, error))
+
+        return report
 
 
 class Publisher:
@@ -151,22 +154,22 @@ class Publisher:
 
     def _produce(self, produce: Callable[..., None], batch: Batch) -> None:
         # Encode first: librdkafka sends whatever it has, so a slow loop would make many requests.
-        report, headers_for = batch.report, self._records.headers
-        records = []
-        for to, messages in batch.parcels:
-            route = self._route(to)
-            records += [
-                (route, m.body, key_of(m), headers_for(m, to, route), partial(report, to, m))
-                for m in messages
-            ]
-        batch.unreported = len(records)
-        for (topic, partition, _), body, key, headers, on_delivery in records:
-            try:
-                produce(topic, body, key, partition, on_delivery, headers=headers)
-            except KafkaException as exception:
-                on_delivery(cause(exception))
-            except (UnicodeError, TypeError) as error:
-                on_delivery(KafkaError(KafkaError._INVALID_ARG, str(error)))
+        encoded = []
+        for address, messages in batch.parcels:
+            route = self._route(address)
+            tables = self._records.headers(messages, address, route)
+            encoded.append((route, batch.reporter(address), messages, tables))
+            batch.unreported += len(messages)
+        for (topic, partition, _), report, messages, tables in encoded:
+            for message, headers in zip(messages, tables, strict=True):
+                told, key = MethodType(report, message), headers.get(GROUP)
+                try:
+                    # By position, since keywords are slow. The timestamp 0 stands for now.
+                    produce(topic, message.body, key, partition, told, None, 0, headers)
+                except KafkaException as exception:
+                    told(cause(exception))
+                except (UnicodeError, TypeError) as error:
+                    told(KafkaError(KafkaError._INVALID_ARG, str(error)))
 
     def _route(self, address: Address) -> Route:
         if address.exchange == NATIVE:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from contextlib import suppress
 from functools import partial
+from itertools import groupby, islice, repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 from proxy.backends.kafka.claims import Claims
@@ -21,6 +23,7 @@ from proxy.core.backend import Delivery, QueueReader
 from proxy.core.errors import NotFound, ProxyError, Unavailable
 
 CHECK_SECONDS = 2
+_STEP = 256
 
 
 class Lane(NamedTuple):
@@ -158,7 +161,7 @@ class QueueFeed(WindowedFeed):
 
     def _arrived(self, ahead: deque[Record], records: list[Record]) -> None:
         ahead.extend(records)
-        self.deal()
+        clock.soon(self.deal)
 
     def _take(self, room: int) -> list[Delivery]:
         deliveries: list[Delivery] = []
@@ -175,25 +178,36 @@ class QueueFeed(WindowedFeed):
 
     def _take_from(self, lane: Lane, room: int) -> list[Delivery]:
         progress, stream, ahead = lane
-        decode, address, topic_id = self._queues.records.message, self._address, self.topic.id
         deliveries: list[Delivery] = []
-        passed = []
-        while ahead and len(deliveries) < room:
-            offset = ahead[0].offset()
-            again = offset < progress.frontier
-            if not again and not progress.deliver(offset):
+        while ahead and (offset := ahead[0].offset()) < progress.frontier and room:
+            if progress.deliver_again(offset):
+                deliveries += self._lend(lane, [offset], 1)
+                room -= 1
+            else:
+                stream.taken += weight([ahead.popleft()])
+        # In steps, or each call on a jammed feed would look at the whole window.
+        while offsets := [record.offset() for record in islice(ahead, min(room, _STEP))]:
+            count = progress.deliver(offsets)
+            deliveries += self._lend(lane, offsets[:count], 0)
+            room -= count
+            if count < len(offsets):
                 self._jammed = True
                 break
-            passed.append(record := ahead.popleft())
-            if not again or progress.deliver_again(offset):
-                message = decode(record, address, topic_id)
-                deliveries.append(Delivery(message, self, (progress, offset), int(again)))
-        stream.taken += weight(passed)
         return deliveries
 
+    def _lend(self, lane: Lane, offsets: list[int], attempts: int) -> list[Delivery]:
+        progress, stream, ahead = lane
+        stream.taken += weight(list(islice(ahead, len(offsets))))
+        # Each record is freed once it is read, so that the next finds its memory in the cache.
+        records = (ahead.popleft() for _ in offsets)
+        messages = self._queues.records.messages(records, repeat(self._address), self.topic.id)
+        return [
+            Delivery(message, self, (progress, offset), attempts)
+            for message, offset in zip(messages, offsets, strict=True)
+        ]
+
     def _remove(self, deliveries: list[Delivery]) -> None:
-        for delivery in deliveries:
-            progress, offset = delivery.tag
-            progress.settle(offset)
+        for progress, tags in groupby([each.tag for each in deliveries], itemgetter(0)):
+            progress.settle([offset for _, offset in tags])
         if self.account is not None:
             self._queues.ledger.touch(self.account)

@@ -112,18 +112,22 @@ class Topics:
 
     def _arrived(self, source: Source, partition: Partition, records: list[Record]) -> None:
         source.streams[partition].taken += weight(records)
-        batches: dict[Listener, list[Message]] = {}
+        wanted, addresses, audiences = [], [], []
         for record in records:
             name = source.name if source.name is not None else addressee(record, TOPIC_NAME)
-            if name is None or not (listeners := source.listeners.match(name)):
-                continue
-            message = self._records.message(record, topic_address(name), source.topic.id)
+            if name is not None and (listeners := source.listeners.match(name)):
+                wanted.append(record)
+                addresses.append(topic_address(name))
+                audiences.append(listeners)
+        batches: dict[Listener, list[Message]] = {}
+        messages = self._records.messages(wanted, addresses, source.topic.id)
+        for record, message, listeners in zip(wanted, messages, audiences, strict=True):
             for listener in listeners:
                 if record.offset() >= listener.starts.get(partition, 0):
                     batches.setdefault(listener, []).append(message)
-        for listener, messages in batches.items():
+        for listener, batch in batches.items():
             if listener.sources:
-                listener.received(messages)
+                listener.received(batch)
         self._moved.fire()
 
     async def _check_sources(self) -> None:
