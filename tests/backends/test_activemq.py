@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from proxy.backends.activemq.artemis import Artemis
 from proxy.backends.activemq.classic import Classic
+from proxy.backends.activemq.connection import Connection
 from proxy.backends.activemq.reader import FrameReader, spelled_out
 from proxy.core.address import NATIVE, REPLY, Address, queue_address, temporary_name, topic_address
 from proxy.core.clock import now_ms
@@ -209,6 +210,36 @@ class TestTraps:
         started = now_ms()
         assert numbers(driver.consume("jobs", 2000).take(1500)) == list(range(1500))
         assert now_ms() - started < 15_000  # Left alone, Classic goes on every 30 s.
+
+    @pytest.fixture
+    def credit(self, monkeypatch):
+        """The window of each subscription made from here on, in the broker's unit."""
+        asked, subscribe = [], Connection.subscribe
+
+        def noting(connection, id_, headers, inbox):
+            if "ack" in headers:
+                asked.append(
+                    int(headers.get(Classic.window_header) or headers[Artemis.window_header])
+                )
+            return subscribe(connection, id_, headers, inbox)
+
+        monkeypatch.setattr(Connection, "subscribe", noting)
+        return asked
+
+    def test_a_feed_widens_though_it_never_looks_full(self, driver, jobs, credit):
+        """As with a distant broker, whose messages are settled before the next ones arrive."""
+        reader = driver.consume("jobs", 10)
+        reader.set_window(1000)
+        for n in range(3):
+            driver.send(numbered(jobs, [n]))
+            reader.drain(1)
+        assert credit == [credit[0], 99 * credit[0]]
+
+    def test_one_large_message_does_not_open_the_floodgates(self, driver, jobs, credit):
+        reader = driver.consume("jobs", 2000)
+        driver.send(numbered(jobs, [1], size=2_000_000))
+        reader.drain(1)
+        assert sum(credit) < 20_000_000
 
     def test_windows_of_any_size_go_back_in_order(self, driver, jobs):
         driver.send(numbered(jobs, range(60)))

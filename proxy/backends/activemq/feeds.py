@@ -21,6 +21,10 @@ from proxy.wire.stomp import unescape
 
 _MAX_CREDIT = 2**31 - 1
 _LEAST_FRAME_BYTES = 200
+_AT_ONCE = 2048
+"""How much of a window is asked for without waiting to see the subscriptions full."""
+_LONGEST_STEP = 16 * 1024 * 1024
+"""In bytes. One large message must not earn room for a whole window of its like."""
 _LULL_SECONDS = 0.02
 _PROD_FROM = 32
 """A queue that stops short has dealt a whole page: with fewer out, it has not."""
@@ -84,7 +88,7 @@ class _Reading(Progress):
 
 
 class QueueFeed(_Reading, Feed):
-    """A subscription's window is fixed, so this adds subscriptions when they are all full.
+    """A subscription's window is fixed, so this adds subscriptions as the core's grows.
 
     What comes beyond the core's window waits here. Messages are acknowledged one by one, since a
     cumulative ACK could never pass one that a client is still working on.
@@ -100,6 +104,7 @@ class QueueFeed(_Reading, Feed):
         self._reader = reader
         self._surplus: deque[Delivery] = deque()
         self._weights: dict[str, int] = {}  # by ack id, for all that is not settled
+        self._least_weight = _LEAST_FRAME_BYTES if flavour.window_in_bytes else 1
         self._credit = 0  # the subscriptions' windows together, in the broker's unit
         self._held = 0  # how much of that is taken
         self._sorting = False
@@ -110,8 +115,7 @@ class QueueFeed(_Reading, Feed):
     async def open(self) -> None:
         source = await self._flavour.queue_source(self._name)
         self._source = source | {"ack": "client-individual"}
-        least_weight = _LEAST_FRAME_BYTES if self._flavour.window_in_bytes else 1
-        await self._open(self._with_credit(self._window * least_weight))
+        await self._open(self._with_credit(self._window * self._least_weight))
 
     def set_window(self, count: int) -> None:
         self._window = count
@@ -230,12 +234,21 @@ class QueueFeed(_Reading, Feed):
             surplus.clear()
         else:
             deliveries = [surplus.popleft() for _ in range(room)]
-        if self._out < self._window and self._held >= self._credit:
-            missing = (self._window - self._out) * self._held // self._out
+        if missing := self._missing_credit():
             # Growing by half at least keeps the subscriptions few.
             spawn(self._widen(self._with_credit(max(missing, self._credit // 2))))
         if deliveries:
             self._reader.received(deliveries)
+
+    def _missing_credit(self) -> int:
+        out, credit = self._out, self._credit
+        if not 0 < out < self._window:
+            return 0
+        if self._held >= credit:
+            return min((self._window - out) * self._held // out, max(credit, _LONGEST_STEP))
+        # The broker may be waiting for ACKs that are on their way, though nothing looks full here.
+        wanted = min(self._window, _AT_ONCE) * self._least_weight
+        return wanted - credit if wanted >= 2 * credit else 0
 
     async def _widen(self, source: Route) -> None:
         try:
