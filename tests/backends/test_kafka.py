@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from contextlib import closing
+from itertools import islice
 
 import psutil
 import pytest
@@ -24,6 +25,7 @@ from hypothesis import strategies as st
 from proxy.backends.kafka import fetcher, ledger
 from proxy.backends.kafka.names import Names
 from proxy.backends.kafka.progress import Progress
+from proxy.core import clock
 from proxy.core.address import REPLY, Address, queue_address, temporary_name, topic_address
 from proxy.core.clock import gather
 from proxy.core.errors import Invalid, NotFound, ProxyError, Unauthorized, Unavailable
@@ -149,8 +151,12 @@ class TestProgress:
     def test_whatever_is_settled_the_commit_fits_and_restores_exactly(self, stride):
         chance = random.Random(stride)
         progress, out = Progress("t" * 22, 2**40), []
-        while progress.deliver([offset := 2**40 + len(out) * stride]):
-            out.append(offset)
+        offsets = (2**40 + n * stride for n in range(10**6) if n % 100 != 50)
+        while True:
+            batch = list(islice(offsets, chance.randint(1, 80)))
+            out += batch[: progress.deliver(batch)]
+            if out[-1] != batch[-1]:
+                break
         assert len(out) > 100
         while out:
             metadata = progress.metadata()
@@ -203,6 +209,33 @@ class TestQueuesOverALog:
         assert native.start("jobs") == 3
         answer(native.admin.delete_consumer_groups([native.group]))
         assert numbers(driver.connect().consume("jobs").rest()) == [3, 4]
+
+    @pytest.mark.parametrize("creator", ["the proxy", "somebody else"])
+    def test_expired_offsets_replay_nothing_that_could_not_be_trimmed(self, join, native, creator):
+        if creator == "somebody else":
+            native.create("jobs")
+        first = join()
+        first.declare("mqproxy_archive")
+        first.send(numbered(first.declare("jobs"), range(6)))
+        reader = first.consume("jobs", 5)
+        got = reader.take(5)
+        reader.settle([got[0], got[2], got[3]])
+        first.close()
+        answer(native.admin.delete_consumer_groups([native.group]))
+        second = join()
+        assert second.call("find_queue", "jobs").depth == 3
+        assert numbers(second.consume("jobs").rest()) == [1, 4, 5]
+        assert "mqproxy.archive" not in second.call("list_queues")
+
+    def test_what_was_read_of_a_topic_does_not_count_for_its_successor(self, driver, native):
+        native.create("jobs")
+        driver.send(numbered(driver.declare("jobs"), range(3)))
+        driver.call("delete_queue", "jobs")
+        driver.close()
+        answer(native.admin.delete_topics([native.prefix + "jobs"]))
+        wait_until(lambda: "jobs" not in native.topics())
+        driver.connect().send(numbered(driver.declare("jobs"), range(3, 7)))
+        assert numbers(driver.consume("jobs").rest()) == [3, 4, 5, 6]
 
     def test_idle_offsets_are_committed_again_as_they_were(self, join, monkeypatch):
         first = join()
@@ -585,6 +618,19 @@ class TestConnection:
         driver.close()
         wait_until(lambda: threading.active_count() <= threads + 1)  # The reactor's may be new.
         assert len(driver.losses.items) == 1
+
+    def test_no_timer_outlives_its_connection(self, join):
+        def timers():
+            return len(in_reactor(clock.reactor().getDelayedCalls))
+
+        before = timers()
+        driver = join()
+        for number in range(3):
+            driver.send(numbered(driver.declare("jobs"), [number]))
+            driver.consume("jobs").drain(1)
+            driver.connect()  # While a commit is due.
+        driver.call("_disconnect")
+        wait_until(lambda: timers() <= before)
 
     def test_a_broker_that_falls_silent_is_reported(self, own_broker, make_driver, monkeypatch):
         driver = make_driver(own_broker.url).connect()

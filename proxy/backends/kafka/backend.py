@@ -10,6 +10,7 @@ from twisted.internet import defer
 from twisted.internet.defer import Deferred
 
 from proxy.backends.kafka import claims
+from proxy.backends.kafka.archive import Archive
 from proxy.backends.kafka.catalog import Catalog
 from proxy.backends.kafka.claims import Claims
 from proxy.backends.kafka.clients import Clients
@@ -101,7 +102,8 @@ class KafkaBackend(Backend):
         await self._mailboxes.attach(link, cluster, fetcher, records, replies)
         self._claims = Claims(link, self._publisher, names.claims, self._member)
         await self._claims.join(cluster, fetcher)
-        self._ledger = Ledger(link, cluster, self._catalog, self._claims)
+        archive = Archive(link, cluster, fetcher, self._publisher, names.archive)
+        self._ledger = Ledger(link, cluster, self._catalog, self._claims, archive)
         self._queues = Queues(link, cluster, fetcher, self._claims, records, self._ledger)
         self._topics = Topics(link, cluster, fetcher, records, names)
 
@@ -202,8 +204,7 @@ class KafkaBackend(Backend):
             if feed := self._queues.feeds.get(name):  # Its last commit may still be under way.
                 await feed.close()
             if await self._cluster.is_own(topic.name):
-                async with self._ledger.trimming:
-                    await self._cluster.delete(topic)
+                await self._ledger.delete(topic)
                 self._catalog.known.pop(name, None)
             else:
                 with suppress(NotFound):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from confluent_kafka import (
@@ -168,12 +169,15 @@ class Cluster:
         key, value = SIGNATURE
         return key in config and config[key].value == value
 
-    async def trim(self, partition: Partition, before: int) -> None:
-        position = TopicPartition(*partition, before)
-        await self._ask(
-            f"trimming {position.topic}",
-            lambda: _only(self._admin.delete_records([position])),
-            patience=0,  # By a second try, the name could be another topic's.
+    async def trim(self, floors: Mapping[Partition, int]) -> None:
+        """Delete the records before these offsets."""
+        self._link.check()
+        positions = [TopicPartition(*partition, floor) for partition, floor in floors.items()]
+        futures = self._admin.delete_records(positions)
+        await clock.gather(
+            # By a second try, the name could be another topic's.
+            self._ask(f"trimming {each.topic}", partial(futures.get, each), patience=0)
+            for each in futures
         )
 
     async def starts(self, partitions: Iterable[Partition]) -> list[int]:

@@ -26,7 +26,10 @@ class Names:
         self.topics = f"{prefix}{RESERVED_PREFIX}topics"
         self.replies = f"{prefix}{RESERVED_PREFIX}replies"
         self.claims = f"{prefix}{RESERVED_PREFIX}claims"
-        self._taken = {"", ".", "..", self.topics, self.replies, self.claims}
+        self.archive = f"{prefix}{RESERVED_PREFIX}archive"
+        self._taken = {"", ".", "..", self.topics, self.replies, self.claims, self.archive}
+        # The archive is made when it is first needed, and nothing may collide with it by then.
+        self._taken.add(prefix + self.archive.removeprefix(prefix).replace(".", "_"))
 
     def spellings(self, queue: str) -> list[str]:
         """The topics that may hold a queue, the plainest first.

@@ -57,6 +57,10 @@ class Progress:
         """How many offsets before `end` have yet to be delivered."""
         return len(self._returned) + max(end - self.frontier, 0)
 
+    def has_settled_any(self, since: int) -> bool:
+        """Whether reading from this offset with no commit to go by could replay a record."""
+        return self.frontier - since > sum(map(int.bit_count, self._unsettled.values()))
+
     def deliver(self, offsets: list[int]) -> int:
         """Note the first delivery of as many of these records as a commit has room for."""
         unsettled, count = self._unsettled, 0

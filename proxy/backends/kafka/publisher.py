@@ -64,22 +64,30 @@ class Publisher:
         self._max_message_bytes = max_message_bytes
         self._transactor: Producer | None = None
         self._sent: list[Batch] = []
+        self._own_unreported = 0
         self._progress = clock.Signal()
         self._held: dict[Address | None, clock.Signal] = {}
         """For each address, what fires when the last batch that waits to go there has gone."""
         self._timer: IDelayedCall = clock.later(_IDLE_POLL_SECONDS, self._poll)
 
-    def write(self, topic: str, value: bytes) -> None:
+    def write(self, topic: str, value: bytes | None, key: bytes | None = None) -> None:
         """Store a record of the backend's own, which it cannot go on without."""
 
         def report(error: KafkaError | None, _: Record = None) -> None:
+            self._own_unreported -= 1
             if error is not None:
                 self._link.fail(translate(error, f"writing to {topic}"))
 
+        self._own_unreported += 1
         try:
-            self._clients.producer.produce(topic, value, partition=0, on_delivery=report)
+            self._clients.producer.produce(topic, value, key, partition=0, on_delivery=report)
         except KafkaException as exception:
             report(cause(exception))
+
+    async def written(self) -> None:
+        """Wait until the backend's own records are safe."""
+        while self._own_unreported:
+            await self._link.wait(self._progress)
 
     def publish(self, parcels: Sequence[Parcel], atomic: bool) -> Deferred[list[Bounce]]:
         return self._publish(parcels, atomic).addCallback(self._remake_queues, atomic)
