@@ -298,6 +298,11 @@ class TestFrames:
         assert amqp.method_frame(3, method) == data
         assert parse(data) == [(3, method, b"", b"")]
 
+    def test_an_unfinished_body_counts_as_buffered(self):
+        parser, stream = Parser(FRAME_MAX, 20_000), PUBLISH + content(1, bytes(10_000))
+        assert (parse(stream[:-1], parser=parser), parser.buffered) == ([], 10_000)
+        assert (len(parse(stream[-1:], parser=parser)), parser.buffered) == (1, 0)
+
     def test_channels_may_interleave_their_content(self):
         other = amqp.publish_frame(2, "", "q", True)
         frames = [PUBLISH, other, header(2, 1), header(1, 2), frame(3, 1, b"a"), frame(3, 2, b"x")]
@@ -323,6 +328,10 @@ class TestBadInput:
             (PUBLISH + PUBLISH, 505),
             (PUBLISH + header(1, 2) + PUBLISH, 505),
             (PUBLISH + header(1, 1) + frame(3, 1, b"xy"), 501),
+            (PUBLISH + header(1, 1) + frame(3, 1, b"x")[:-1] + b"\0", 501),
+            (PUBLISH + header(1, 1)[:-1] + b"\0" + frame(3, 1, b"x"), 501),
+            (PUBLISH + header(2, 1) + frame(3, 1, b"x"), 505),
+            (PUBLISH + header(1, 1) + frame(3, 2, b"x"), 505),
             (amqp.ack_frame(9, 1, False), 530),
         ],
     )

@@ -219,8 +219,10 @@ def _number(value: Any) -> int:
 
 
 def _unstow(stowed: Any) -> Headers:
+    if not stowed:
+        return {}
     try:
-        headers = unpack(stowed) if stowed else {}
+        headers = unpack(stowed)
         as_text(headers)
     except Exception:  # Whatever a native producer wrote must not stop the queue.
         return {}

@@ -66,8 +66,8 @@ class Parser:
 
     @property
     def buffered(self) -> int:
-        """Bytes that were fed and not yet read."""
-        return self._size
+        """Bytes that were fed and are not yet part of a whole command."""
+        return self._size + self._held
 
     def feed(self, data: bytes) -> None:
         self._chunks.append(data)

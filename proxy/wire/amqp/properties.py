@@ -139,7 +139,6 @@ def _refuse(value: Any) -> bytes:
     raise AmqpError("withheld")
 
 
-_NOWHERE: _Place = (0, _refuse, b"")
 _WRITERS = {
     "persistent": _write_mode,
     "priority": _number_writer(1),
@@ -224,11 +223,11 @@ class PropertyEncoder:
         misfits: list[str] = []
         columns = zip(*map(dict.values, alike), strict=True)
         for name, values in zip(alike[0], columns, strict=True):
-            flag, write, entry_name = self._places[name]
             try:
+                flag, write, entry_name = self._places[name]
                 written = _write_all(write, values)
             except AmqpError:
-                if write is not _refuse and len(alike) > 1:  # It may fit in some of them.
+                if len(alike) > 1 and not self._withholds(name):  # It may fit in some of them.
                     return self._encode_singly(alike, reply_to, own or {})
                 misfits.append(name)
                 continue
@@ -269,7 +268,4 @@ class PropertyEncoder:
         return b"".join([_usual_places[name][2] + encode_value(stowed[name]) for name in stowed])
 
     def _find_place(self, name: str) -> _Place:
-        try:
-            return _NOWHERE if self._withholds(name) else _usual_place(name)
-        except AmqpError:  # The name is too long.
-            return _NOWHERE
+        return (0, _refuse, b"") if self._withholds(name) else _usual_place(name)
