@@ -8,6 +8,7 @@ from proxy.admin.access import PROJECT, Call
 from proxy.admin.projects import defined_in_file
 from proxy.config.catalog import USER, Catalog, user_key
 from proxy.config.model import UserConfig
+from proxy.core.address import MAX_NAME_BYTES
 from proxy.core.errors import Invalid, NotFound, OverLimit
 from proxy.core.passwords import hash_password
 from proxy.core.settings import DialectName
@@ -62,6 +63,8 @@ async def put_user(call: Call, id: str, name: str, body: UserConfig) -> UserView
     Without `password` or `password_hash`, a user who exists keeps the password, and a new one
     logs in by client certificate only.
     """
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise Invalid(f"a name is over the limit of {MAX_NAME_BYTES} bytes")
     # A hash names its own cost, and a regular expression can take any time: both on our CPU.
     if body.password_hash is not None:
         call.require_admin("giving a password_hash")

@@ -1,5 +1,6 @@
 """One database connection on a thread of its own, where waiting jobs share a commit."""
 
+import hashlib
 import queue
 import threading
 from abc import ABC, abstractmethod
@@ -12,6 +13,11 @@ from proxy.core.clock import reactor
 from proxy.core.errors import ProxyError, Unavailable
 
 T = TypeVar("T")
+
+
+def short_key(name: str) -> bytes:
+    """For a name of any length. PostgreSQL would fail a whole commit over one it cannot index."""
+    return hashlib.sha256(name.encode(errors="surrogatepass")).digest()
 
 
 class Sql(Protocol):

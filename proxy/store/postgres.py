@@ -11,7 +11,7 @@ from proxy.core.clock import deferred, gather, sleep, spawn
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.store import Change, Json
 from proxy.store import membership
-from proxy.store.database import Sql
+from proxy.store.database import Sql, short_key
 from proxy.store.membership import HEARTBEAT_SECONDS, LIVE_MEMBERS, Membership
 from proxy.store.postgres_link import Serial, Unlocked, connection_options
 from proxy.store.sql import Row, SqlStore, to_bytes, to_change, to_text
@@ -219,7 +219,7 @@ class PostgresStore(SqlStore):
             ON CONFLICT (name) DO UPDATE SET member = excluded.member
             WHERE held.member = excluded.member OR held.member NOT IN ({LIVE_MEMBERS})"""
         taken = await self._database.run(
-            lambda sql: bool(sql.execute(statement, [to_bytes(lease), member.id]).rowcount)
+            lambda sql: bool(sql.execute(statement, [short_key(lease), member.id]).rowcount)
         )
         member.require_valid()
         return taken
@@ -229,7 +229,7 @@ class PostgresStore(SqlStore):
         statement = "DELETE FROM mqproxy_leases WHERE name = ? AND member = ?"
         try:
             await self._database.run(
-                lambda sql: sql.execute(statement, [to_bytes(lease), member.id]).close()
+                lambda sql: sql.execute(statement, [short_key(lease), member.id]).close()
             )
         except Unavailable:
             member.end()  # which gives up this lease with all the others

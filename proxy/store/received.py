@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from proxy.core.errors import OverLimit
 from proxy.store import usage
-from proxy.store.database import Database, Sql
+from proxy.store.database import Database, Sql, short_key
 
 PAGE_BYTES = 4 * 1024 * 1024
 _PAGE_ROWS = 1000
@@ -116,10 +116,10 @@ class Received:
             usage.charge(sql, scope, _EVENTS, log_size)
             if retention.kept_ms:
                 expires = now + retention.kept_ms
-                numbered = enumerate(zip(ids, lines, strict=True), sent + 1)
+                numbered = enumerate(zip(map(short_key, ids), lines, strict=True), sent + 1)
                 _keep(
                     sql,
-                    [(receiver, n, scope, i.encode(), now, expires, d) for n, (i, d) in numbered],
+                    [(receiver, n, scope, i, now, expires, d) for n, (i, d) in numbered],
                 )
                 usage.charge(sql, scope, _KEPT, kept_size)
                 cut = newest - retention.kept_count
@@ -165,7 +165,7 @@ class Received:
     async def find(self, receiver: str, id: str, now: int) -> bytes | None:
         query = "SELECT data FROM mqproxy_kept WHERE receiver = ? AND id = ? AND expires > ?"
         rows = await self._database.run(
-            lambda sql: sql.execute(query, [receiver, id.encode(), now]).fetchall()
+            lambda sql: sql.execute(query, [receiver, short_key(id), now]).fetchall()
         )
         return bytes(rows[0][0]) if rows else None
 
@@ -174,7 +174,7 @@ class Received:
 
         def remove(sql: Sql) -> bool:
             condition = "receiver = ? AND id = ? AND expires > ?"
-            values = [receiver, id.encode(), now]
+            values = [receiver, short_key(id), now]
             query = f"SELECT number FROM mqproxy_kept WHERE {condition}"
             numbers = sql.execute(query, values).fetchall()
             usage.delete(sql, _KEPT, condition, values)

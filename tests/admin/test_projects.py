@@ -202,3 +202,9 @@ def test_deleting_a_project_spares_queues_that_native_programs_share(
     admin("DELETE", "/api/projects/p?force=true")
     with pika.BlockingConnection(pika.URLParameters(url)) as native:
         assert native.channel().queue_delete(prefix + queue).method.message_count == stays
+
+
+def test_a_users_name_has_a_limit(project):
+    path = f"{project.path}/users/"
+    project.own("PUT", path + "n" * 255, password="x")
+    assert project.own.refusal("PUT", path + "n" * 256, password="x") == (400, "invalid")

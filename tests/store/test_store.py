@@ -1,5 +1,6 @@
 """What every control store does, and what a shared one does among several proxies."""
 
+import random
 import signal
 import sqlite3
 import stat
@@ -132,6 +133,16 @@ def test_every_way_out_of_the_store_gives_back_its_share_of_the_quota(open_store
     in_reactor(store.put_delayed, "t", [Delayed("d", 2, line * 2)])
     in_reactor(store.remove_delayed, "t", ["d", "e"])
     assert counted() == 0
+
+
+def test_names_from_clients_may_be_longer_than_an_index_can_hold(open_store, url):
+    store, name = open_store(url), random.Random(0).randbytes(5000).hex()
+    assert in_reactor(store.acquire, name)
+    in_reactor(store.release, name)
+    in_reactor(store.received.claim, "t", "receiver", "holder")
+    retention = Retention(log_bytes=100, log_ms=50, kept_count=3, kept_ms=50, quota=None)
+    in_reactor(store.received.append, "receiver", "holder", [name], [b"line"], 0, retention)
+    assert in_reactor(store.received.find, "receiver", name, 1) == b"line"
 
 
 def test_the_file_is_private_and_for_one_proxy(open_store, tmp_path):
