@@ -130,7 +130,9 @@ class Entrance:
         user = users.get(username)
         if user is None and tenant.settings.anonymous:
             return tenant.admit(username, _ANYONE, client)
-        passed = await self.throttle.check(client.peer, username, user, passwords)
+        passed = await self.throttle.check(
+            client.peer, f"{tenant.name} {username}", user, passwords
+        )
         if not passed or user is None or user != tenant.settings.users.get(username):
             log.warning(
                 "login refused",

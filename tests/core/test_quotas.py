@@ -6,7 +6,7 @@ import pytest
 
 from proxy.core.passwords import hash_password
 from tests.support.admin import Admin
-from tests.support.proxy import wait_until
+from tests.support.proxy import tenant, wait_until
 from tests.support.stomp import Refused
 
 
@@ -98,6 +98,16 @@ def test_repeated_failed_logins_are_slowed(start_proxy):
             proxy.stomp(passcode="wrong")
     assert time.monotonic() - started >= 0.25 + 0.5 + 1
     proxy.stomp()
+
+
+def test_a_login_to_another_tenant_does_not_end_the_slowing(start_proxy):
+    proxy = start_proxy({"tenants": {"main": tenant(), "other": tenant()}})
+    started = time.monotonic()
+    for _ in range(5):
+        with pytest.raises(Refused, match="login refused"):
+            proxy.stomp(passcode="wrong")
+        proxy.stomp("other")
+    assert time.monotonic() - started >= 0.25 + 0.5
 
 
 def test_guesses_made_side_by_side_are_slowed_too(start_proxy):
