@@ -13,7 +13,7 @@ from proxy.config.catalog import GUARDED, KINDS, Catalog
 from proxy.config.explain import key_path
 from proxy.config.rules import brokers_of
 from proxy.core.backend import Backend, BackendContext
-from proxy.core.clock import gather, sleep, soon, spawn
+from proxy.core.clock import deferred, gather, sleep, soon, spawn
 from proxy.core.errors import Conflict, Invalid, NotFound, ProxyError
 from proxy.core.locks import leased
 from proxy.core.replies import NativeReplies
@@ -196,15 +196,18 @@ class Registry:
         if self._stopped:
             return
         old, new = self._applied, self.catalog
+        gone = [self.tenants.pop(name) for name in self.tenants.keys() - new.tenants.keys()]
         for name, used in self.backends_in_use().items():
-            if name not in new.tenants:
-                await self.tenants.pop(name).stop()
-                continue
             for backend in used & new.backends.keys():
                 if old.backends.get(backend) != new.backends[backend]:
                     self.tenants[name].redial(backend)
         self._applied = new
-        await gather(self._bring_up(name, settings) for name, settings in new.tenants.items())
+        # Side by side: a tenant can be slow to drain, and a user who was removed must go at once.
+        stopping = deferred(gather(tenant.stop() for tenant in gone))
+        try:
+            await gather(self._bring_up(name, settings) for name, settings in new.tenants.items())
+        finally:
+            await stopping
         if unrecorded := new.guarded - self._guarded:
             await self.store.write("", [Change(GUARDED, name, True) for name in unrecorded])
             self._guarded |= unrecorded

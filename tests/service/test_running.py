@@ -113,6 +113,18 @@ def test_taking_the_last_user_away_does_not_open_a_tenant(start_proxy, way):
     proxy.stomp(login="anyone")
 
 
+def test_a_removed_user_does_not_wait_for_a_removed_tenant_to_drain(start_proxy):
+    proxy = start_proxy({"tenants": {"main": tenant(), "old": tenant()}})
+    removed, stalled = proxy.stomp(), proxy.stomp("old")
+    stalled.subscribe("/queue/q", ack="client")
+    proxy.stomp("old").send_all("/queue/q", ["x" * 1_000_000] * 20)
+    del proxy.config["tenants"]["old"]
+    proxy.config["tenants"]["main"]["users"] = {}
+    proxy.write_config()
+    proxy.process.send_signal(signal.SIGHUP)
+    assert "removed" in removed.read(timeout=4).reason
+
+
 def test_a_refused_reload_changes_nothing(start_proxy):
     proxy = start_proxy(listeners=ADMIN)
     good = proxy.config_file.read_text()
