@@ -36,6 +36,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except ProxyError as error:
             raise click.ClickException(str(error)) from None
+        except (UnicodeEncodeError, UnicodeDecodeError):
+            raise click.ClickException("an argument or the input is not UTF-8") from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import click
 
 from proxy.backends.urls import parse_url
-from proxy.cli.options import config_option
+from proxy.cli.options import ca_file_option, config_option
 from proxy.cli.stomp_client import tls_for
 from proxy.config import load_config
 from proxy.config.admin_token import find_token
@@ -76,9 +76,7 @@ def admin_options(command: Callable[..., None]) -> Callable[..., None]:
         envvar="MQPROXY_ADMIN_URL",
         help="A proxy elsewhere. Its token goes in MQPROXY_ADMIN_TOKEN.",
     )
-    @click.option(
-        "--ca-file", type=click.Path(exists=True, path_type=Path), help="Authorities for TLS."
-    )
+    @ca_file_option
     @functools.wraps(command)
     def run(file: Path | None, admin_url: str | None, ca_file: Path | None, **options: Any) -> None:
         command(functools.partial(find_admin, file, admin_url, ca_file), **options)

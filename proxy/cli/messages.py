@@ -12,13 +12,14 @@ from typing import Any
 
 import click
 
-from proxy.cli.options import config_option
+from proxy.cli.options import ca_file_option, config_option
 from proxy.cli.stomp_client import StompClient, connect_to_configured, connect_to_url
 from proxy.config import load_config
 from proxy.core.errors import Unavailable
 from proxy.wire.stomp import Frame
 
 _PREFETCH = 100
+_LONGEST_WAIT_SECONDS = 1_000_000
 
 
 def _connected(command: Callable[..., None]) -> Callable[..., None]:
@@ -26,9 +27,7 @@ def _connected(command: Callable[..., None]) -> Callable[..., None]:
 
     @config_option
     @click.option("--url", envvar="MQPROXY_URL", help="stomp://host:port, or stomps:// for TLS.")
-    @click.option(
-        "--ca-file", type=click.Path(exists=True, path_type=Path), help="Authorities for TLS."
-    )
+    @ca_file_option
     @click.option("--tenant", "-t")
     @click.option("--user", "-u", envvar="MQPROXY_USER", show_envvar=True)
     @click.option("--password", "-p", envvar="MQPROXY_PASSWORD", show_envvar=True)
@@ -54,6 +53,12 @@ def _parse_headers(context: click.Context, option: Any, given: Iterable[str]) ->
             raise click.BadParameter(f"expected NAME:VALUE, not {text!r}")
         headers[name] = value.removeprefix(" ")
     return headers
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= _LONGEST_WAIT_SECONDS:  # which a FloatRange lets `nan` pass
+        raise ValueError(f"expected more than 0 seconds, and {_LONGEST_WAIT_SECONDS} at most")
+    return float(text)
 
 
 _headers_option = click.option(
@@ -113,7 +118,7 @@ def send(
 @click.argument("destination")
 @_headers_option
 @click.option("--count", "-n", type=click.IntRange(1), help="Stop after this many messages.")
-@click.option("--timeout", type=click.FloatRange(0, min_open=True), help="Fail after this silence.")
+@click.option("--timeout", type=_seconds, metavar="SECONDS", help="Fail after this silence.")
 @click.option("--reply", metavar="BODY", help="Answer each request with this.")
 @_json_option
 @_connected
@@ -149,7 +154,7 @@ def tail(
 @click.argument("destination")
 @click.argument("body", required=False)
 @_headers_option
-@click.option("--timeout", type=click.FloatRange(0, min_open=True), default=30, show_default=True)
+@click.option("--timeout", type=_seconds, metavar="SECONDS", default=30, show_default=True)
 @_json_option
 @_connected
 def call(

@@ -1,5 +1,6 @@
 """The settings that the core acts on. The configuration file and the admin API both fill them."""
 
+import json
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
@@ -31,6 +32,14 @@ def _declarable_exchange(name: str) -> str:
     if name.startswith("amq.") and name not in BUILT_IN_EXCHANGES:
         raise ValueError("names that start with amq. are reserved")
     return declarable(name)
+
+
+def _storable(binding: Binding) -> Binding:
+    try:
+        json.dumps(binding.arguments)
+    except TypeError:
+        raise ValueError("an argument is a date or a time; put it in quotes") from None
+    return binding
 
 
 QueueName = Annotated[str, AfterValidator(declarable)]
@@ -108,4 +117,4 @@ class TenantSettings(Model):
     quotas: Quotas = Quotas()
     queues: dict[QueueName, QueueSpec] = {}
     exchanges: dict[ExchangeName, ExchangeSpec] = {}
-    bindings: list[Binding] = []
+    bindings: list[Annotated[Binding, AfterValidator(_storable)]] = []

@@ -137,10 +137,7 @@ class Tenant:
         if settings.dead_letter_queue is not None:
             queues.setdefault(settings.dead_letter_queue, PLAIN_QUEUE)
         steps = [
-            *(
-                partial(wiring.declare_exchange, *each)
-                for each in settings.exchanges.items()
-            ),
+            *(partial(wiring.declare_exchange, *each) for each in settings.exchanges.items()),
             *(partial(catalog.declare_queue, *each) for each in queues.items()),
             *(partial(wiring.bind, each) for each in settings.bindings),
         ]

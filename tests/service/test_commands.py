@@ -67,6 +67,21 @@ def test_call_gets_the_answer_of_tail(run, served):
     assert worker.result().stdout == "ping\n"
 
 
+def test_bad_arguments_are_named_without_a_traceback(run, served):
+    for arguments in (
+        ["send", "/queue/\udcff", "x"],
+        ["send", "/queue/q", "x", "-H", "a:\udcff"],
+        ["send", "/queue/q", "x", "-p", "\udcff"],
+        ["switch", "\udcff", "spare"],
+    ):
+        assert "not UTF-8" in run(*arguments, status=1)
+    assert "not UTF-8" in run("passwd", input=b"\xff\n", status=1)
+    for command in (["status"], ["send", "/queue/q", "x"]):
+        assert "no PEM certificate" in run(*command, "--ca-file", served.config_file, status=2)
+    for seconds in ("inf", "nan"):
+        assert "--timeout" in run("tail", "/queue/q", "--timeout", seconds, status=2)
+
+
 def test_a_refusal_is_shown_and_fails_the_command(run):
     assert "login refused" in run("send", "/queue/q", "x", "-u", "guest", "-p", "no", status=1)
     assert "missing" in run("send", "/exchange/missing/key", "x", status=1)

@@ -64,6 +64,10 @@ FAULTS = [
     (USER + 'password = { file = "gone" }', "gone: No such file"),
     (USER + 'password = { text = "hunter2" }', 'expected "text", { env'),
     (USER + 'read = ["orders"]', "ann.read[0]: 'orders' must start with /queue/"),
+    (
+        SHOP + 'bindings = [{ exchange = "x", destination = "q", arguments.day = 2020-01-01 }]',
+        "tenants.shop.bindings[0]: an argument is a date",
+    ),
     ("[tenants.shop]", "tenants.shop.backend: this key is required"),
     ('[tenants.shop]\nbackend = "locl"', "no backend 'locl'; did you mean local?"),
     ('[tenants."../x"]\nbackend = "local"', 'tenants."../x": '),
