@@ -122,7 +122,7 @@ class Entrance:
     ) -> Session:
         """`passwords` are the readings of the one that was sent. `certified_name` is the subject
         of a verified client certificate, which logs in a user of that name who has no password."""
-        tenant = self._choose(host, username or certified_name or "")
+        tenant = self._choose(host)
         users = tenant.settings.users
         certified = users.get(certified_name or "")
         if certified_name and certified and not (certified.password or certified.password_hash):
@@ -141,17 +141,13 @@ class Entrance:
             raise Unauthorized(f"login refused for user {username[:100]!r}: wrong name or password")
         return tenant.admit(username, user, client)
 
-    def _choose(self, host: str, username: str) -> Tenant:
+    def _choose(self, host: str) -> Tenant:
+        """Never by the user's name, which another tenant could give to a user of its own."""
         if host in self.tenants:
             return self.tenants[host]
-        tenants = list(self.tenants.values())
-        for tenant in tenants:
+        for tenant in self.tenants.values():
             if host in tenant.settings.aliases:
                 return tenant
         if self.default_tenant is not None and self.default_tenant in self.tenants:
             return self.tenants[self.default_tenant]
-        if len(tenants) > 1:
-            tenants = [tenant for tenant in tenants if username in tenant.settings.users]
-        if len(tenants) != 1:
-            raise NotFound(f"there is no tenant {host[:100]!r}, and this listener has no default")
-        return tenants[0]
+        raise NotFound(f"there is no tenant {host[:100]!r}, and this listener has no default")

@@ -58,8 +58,9 @@ def test_the_virtual_host_picks_the_tenant(guarded, dial):
     channel("/other").look(queue)
     with pytest.raises(Refused, match="channel 404"):
         channel("/").look(queue)
-    with pytest.raises(Refused, match="connection 530"):
-        dial(guarded.ports["no default"]).connect("/")
+    for user in ("guest", "clerk"):  # whether or not only one tenant has such a user
+        with pytest.raises(Refused, match="connection 530"):
+            dial(guarded.ports["no default"]).connect("/", user, user)
 
 
 def test_tls_takes_a_password_or_a_certificate(guarded, dial, authority):
