@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
@@ -27,7 +27,7 @@ READ_AHEAD_BYTES = 16 * MIB
 TOTAL_READ_AHEAD_BYTES = 128 * MIB
 _RECORD_OVERHEAD = 512
 _POLL_SECONDS = 0.01  # Nothing can interrupt a poll, so this is how long a command may wait.
-_BATCH = 4096
+_BATCH = 256  # Few enough to stay in the processor's cache all the way to the clients' sockets.
 
 
 def weight(records: list[Record]) -> int:
@@ -56,6 +56,12 @@ class Stream:
         self.next_offset = offset
 
 
+class Haul(NamedTuple):
+    arrivals: list[tuple[Stream, list[Record], int]]
+    """With each stream's new position."""
+    full: bool
+
+
 class Fetcher:
     def __init__(self, link: Link, consumer: Consumer) -> None:
         self._link = link
@@ -65,7 +71,7 @@ class Fetcher:
         # The thread and the reactor take turns with the consumer and with these.
         self._streams: dict[Partition, Stream] = {}
         self._paused: set[Stream] = set()
-        self._collected: SimpleQueue[None] = SimpleQueue()
+        self._threads_turn: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="kafka-fetch", daemon=True)
         self._thread.start()
 
@@ -80,23 +86,33 @@ class Fetcher:
 
     def join(self) -> None:
         """Block until the thread has seen that the link is over."""
-        self._collected.put(None)
+        self._threads_turn.put(None)
         self._thread.join()
 
-    def _collect(self, first: Record) -> None:
-        """Take all that has come by now. The thread would need the interpreter lock again."""
-        if self._link.error is not None:
-            return
+    def _hand_over(self, haul: Haul) -> None:
         try:
-            arrivals = self._sort([first, *self._consumer.consume(_BATCH, 0)])
-            self._collected.put(None)
-            for stream, records in arrivals.items():
+            for stream, records, position in haul.arrivals:
                 if stream.open and self._link.error is None:
-                    stream.position = stream.next_offset
+                    stream.position = position
                     stream.arrived(records)
         except Exception as error:  # To go on would be to skip records.
             self._break(error)
             raise
+        if haul.full:
+            clock.later(0, self._go_on)
+
+    def _go_on(self) -> None:
+        """While records keep coming, spare the thread its fight for the interpreter lock."""
+        if self._link.error is None and not self._commands and not self._resumable():
+            try:
+                haul = self._collect([])
+            except Exception as error:
+                self._break(error)
+                return
+            self._hand_over(haul)
+            if haul.full:
+                return
+        self._threads_turn.put(None)
 
     def _report(self, stream: Stream, error: ProxyError) -> None:
         if stream.open and self._link.error is None:
@@ -105,7 +121,10 @@ class Fetcher:
     def _break(self, error: Exception) -> None:
         self._link.fail(Unavailable(f"Kafka, fetching: {error}"))
 
-    def _sort(self, events: list[Record]) -> dict[Stream, list[Record]]:
+    # These run on whichever has the turn.
+
+    def _collect(self, events: list[Record]) -> Haul:
+        events += self._consumer.consume(_BATCH, 0)
         arrivals: dict[Stream, list[Record]] = {}
         places = [None if each.error() else (each.topic(), each.partition()) for each in events]
         end = 0
@@ -120,7 +139,7 @@ class Fetcher:
                 stream.fetched += weight(records)
                 stream.next_offset = records[-1].offset() + 1
         self._commands += [partial(self._pause, s) for s in arrivals if self._fullness(s) >= 1]
-        return arrivals
+        return Haul([(s, r, s.next_offset) for s, r in arrivals.items()], len(events) >= _BATCH)
 
     def _heed(self, event: Record, arrivals: dict[Stream, list[Record]]) -> None:
         """An event that is no record."""
@@ -128,10 +147,13 @@ class Fetcher:
             return
         if event.error().code() != KafkaError._PARTITION_EOF:
             problem = translate(event.error(), f"reading {event.topic()}")
-            clock.soon(partial(self._report, stream, problem))
+            self._reactor.callFromThread(self._report, stream, problem)
         elif event.offset() > stream.next_offset:  # Past a transaction's marker.
             arrivals.setdefault(stream, [])
             stream.next_offset = event.offset()
+
+    def _resumable(self) -> list[Stream]:
+        return [stream for stream in self._paused if self._fullness(stream) < 0.5]
 
     def _fullness(self, stream: Stream) -> float:
         share = min(READ_AHEAD_BYTES, TOTAL_READ_AHEAD_BYTES / len(self._streams))
@@ -144,12 +166,14 @@ class Fetcher:
             while self._link.error is None:
                 while self._commands:
                     self._commands.popleft()()
-                for stream in [each for each in self._paused if self._fullness(each) < 0.5]:
+                for stream in self._resumable():
                     self._paused.remove(stream)
                     self._assign(stream)
                 if (first := self._consumer.poll(_POLL_SECONDS)) is not None:
-                    self._reactor.callFromThread(self._collect, first)
-                    self._collected.get()
+                    haul = self._collect([first])
+                    self._reactor.callFromThread(self._hand_over, haul)
+                    if haul.full:
+                        self._threads_turn.get()
         except Exception as error:
             self._reactor.callFromThread(self._break, error)
 
