@@ -220,13 +220,16 @@ def escape(text: str, version: str) -> str:
     return text
 
 
-def header_lines(headers: Mapping[str, str], version: str) -> str:
-    """One line for each header, each with its line end."""
-    values = tuple(headers.values())
+def escape_all(values: tuple[str, ...], version: str) -> tuple[str, ...]:
     text = "".join(values)
     if ":" in text or "\n" in text or "\\" in text or "\r" in text or "\0" in text:
-        values = tuple([escape(value, version) for value in values])
-    return _template(version, *headers) % values
+        return tuple([escape(value, version) for value in values])
+    return values
+
+
+def header_lines(headers: Mapping[str, str], version: str) -> str:
+    """One line for each header, each with its line end."""
+    return _template(version, *headers) % escape_all(tuple(headers.values()), version)
 
 
 @lru_cache(256)

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from proxy.backends.activemq.artemis import Artemis
 from proxy.backends.activemq.classic import Classic
 from proxy.backends.activemq.connection import Connection
-from proxy.backends.activemq.reader import FrameReader, spelled_out
+from proxy.backends.activemq.reader import FrameReader
 from proxy.core.address import NATIVE, REPLY, Address, queue_address, temporary_name, topic_address
 from proxy.core.clock import now_ms
 from proxy.core.errors import Forbidden, Invalid, Unauthorized, Unavailable
@@ -318,15 +318,14 @@ WRITTEN = {
     written=st.lists(st.sampled_from(list(WRITTEN)), min_size=1, max_size=8),
     reads=st.lists(st.integers(1, 60), min_size=1),
 )
-def test_frames_and_their_sizes_are_read_however_they_are_cut(written, reads):
+def test_frames_are_read_however_they_are_cut(written, reads):
     data, reader, frames = b"".join(b"\n%b\0\n" % each for each in written), FrameReader(), []
     sizes = itertools.cycle(reads)
     while data:
         size = next(sizes)
-        frames += reader.read(data[:size])
+        frames += itertools.chain.from_iterable(reader.read(data[:size]))
         data = data[size:]
-    assert list(map(spelled_out, frames)) == [WRITTEN[each] for each in written]
-    assert [size for *_, size in frames] == [len(each) + 2 for each in written]
+    assert frames == [WRITTEN[each] for each in written]
 
 
 @pytest.mark.parametrize(
@@ -341,7 +340,7 @@ def test_frames_and_their_sizes_are_read_however_they_are_cut(written, reads):
 )
 def test_what_is_not_stomp_is_refused(data):
     with pytest.raises(FrameError):
-        FrameReader().read(data)
+        list(FrameReader().read(data))
 
 
 @pytest.mark.parametrize("backend", ["artemis"], scope="module")

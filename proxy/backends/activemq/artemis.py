@@ -12,7 +12,6 @@ from typing import Any
 from proxy.backends.activemq.connection import Connection, Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Link, Progress, Route
 from proxy.backends.activemq.names import Names, quoted
-from proxy.backends.activemq.reader import spelled_out
 from proxy.core.address import is_temporary
 from proxy.core.backend import Delivery, QueueInfo
 from proxy.core.clock import gather, sleep, spawn, within
@@ -36,6 +35,8 @@ _INTAKE = 1000
 """How many new messages a queue takes in at a time."""
 _NO_SUCH_MESSAGE = -1
 _REMEMBERED_RETURNS = 100_000
+_FRAME_OVERHEAD = 80
+"""Covers the command and the headers that Artemis writes twice."""
 # Artemis holds text as UTF-16, and a record must fit its journal buffer of 490 KiB. Once a
 # message passes 100 KiB, its headers alone must not.
 _MAX_HEAD_BYTES = 200_000
@@ -96,7 +97,7 @@ class _Management:
         return found[0] if found else {}
 
     def _arrived(self) -> None:
-        for frame in map(spelled_out, self._inbox.take()):
+        for frame in self._inbox.take():
             self._connection.answer(frame[1].get("correlation-id", ""), frame)
 
 
@@ -108,7 +109,7 @@ def _waiting(queue: Mapping[str, str]) -> int:
 class Artemis(Flavour):
     ack_header = "message-id"
     window_header = "consumer-window-size"
-    window_in_bytes = True
+    least_weight = 200
     keeps_one_order = True
     needs_prodding = False
     carries_priority = False
@@ -188,7 +189,11 @@ class Artemis(Flavour):
     def header_name(self, written: str) -> str:
         return unescape(written)
 
-    def is_text(self, names: list[str]) -> bool:
+    def weight(self, headers: Mapping[str, str], body: bytes) -> int:
+        head = "".join(headers) + "".join(headers.values())
+        return len(head.encode()) + 2 * len(headers) + len(body) + _FRAME_OVERHEAD
+
+    def is_text(self, names: tuple[str, ...]) -> bool:
         # Text that is not empty has a content-length too, but as the last header.
         return "content-length" not in names or names[-1] == "content-length"
 

@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 from proxy.backends.activemq.connection import Connection, Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Link, Progress, Route
 from proxy.backends.activemq.names import Names, quoted
-from proxy.backends.activemq.reader import spelled_out
 from proxy.core.backend import QueueInfo
 from proxy.core.errors import Invalid, Unavailable
 from proxy.core.locks import Lock
@@ -38,7 +37,7 @@ async def _browse(
     id_ = connection.new_id()
 
     def arrived() -> None:
-        for frame in map(spelled_out, inbox.take()):
+        for frame in inbox.take():
             if "expires" not in frame[1] or enough(frame[1]):
                 connection.answer(id_, frame)
 
@@ -89,7 +88,7 @@ class _Advisories:
 
     def _arrived(self) -> None:
         self._heard = True
-        for _, headers, body in map(spelled_out, self._inbox.take()):
+        for _, headers, body in self._inbox.take():
             if headers["destination"] == _QUEUE_ADVISORIES:
                 with suppress(ElementTree.ParseError):  # XML cannot hold every name.
                     change = ElementTree.fromstring(body)
@@ -111,7 +110,7 @@ class _Drain(Progress):
 class Classic(Flavour):
     ack_header = "ack"
     window_header = "activemq.prefetchSize"
-    window_in_bytes = False
+    least_weight = 1
     keeps_one_order = False
     needs_prodding = True
     carries_priority = True
@@ -137,7 +136,10 @@ class Classic(Flavour):
     def header_name(self, written: str) -> str:
         return written
 
-    def is_text(self, names: list[str]) -> bool:
+    def weight(self, headers: Mapping[str, str], body: bytes) -> int:
+        return 1
+
+    def is_text(self, names: tuple[str, ...]) -> bool:
         return "content-length" not in names
 
     def native_id(self, headers: Mapping[str, str]) -> str:

@@ -3,17 +3,15 @@
 import base64
 import itertools
 import re
-from collections.abc import Mapping
 from functools import lru_cache
 
 from proxy.backends import marks
 from proxy.backends.activemq.flavour import Flavour
-from proxy.backends.activemq.reader import RawFrame, Shape, header, spelled_out
 from proxy.core.address import QUEUE, REPLY, TOPIC, Address
 from proxy.core.message import GROUP, OWN_PREFIX, Headers, Message, as_text
 from proxy.core.packing import pack
 from proxy.core.replies import NativeReplies
-from proxy.wire.stomp import escape, header_lines, unescape
+from proxy.wire.stomp import escape, escape_all, header_lines, unescape
 
 # The letters of the flags mark. A message has none if it lies on the broker just as it was sent.
 _UNSTATED = "u"  # it has no `persistent` header that agrees with its durability
@@ -96,9 +94,7 @@ def _given_lines(given: Headers, stated: bool) -> str:
     misstated = not stated and "persistent" in given
     if template is None or misstated or len(text) >= _SHORT_VALUE or "\0" in text:
         return _packed_lines(given, stated)
-    if ":" in text or "\\" in text or "\n" in text or "\r" in text:
-        values = tuple([escape(value, "1.2") for value in values])
-    return template % values
+    return template % escape_all(values, "1.2")
 
 
 def _packed_lines(given: Headers, stated: bool) -> str:
@@ -130,25 +126,13 @@ def _read_address(escaped: str) -> Address | None:
     return marks.read_address(unescape(escaped))
 
 
-class _Plan:
-    """How to read the messages of one shape."""
-
-    __slots__ = ("given", "is_text", "marks")
-
-    def __init__(self, shape: Shape, flavour: Flavour) -> None:
-        places = shape.places.items()
-        self.given = [(given, place) for name, place in places if (given := _as_given(name))]
-        self.is_text = flavour.is_text(list(shape.places))
-        own = marks.ID, marks.FLAGS, marks.TYPES, marks.DESTINATION, marks.REPLY_TO, marks.EXPIRES
-        self.marks = shape.getter(*own, "expires", "persistent")
-
-
 class Codec:
     def __init__(self, flavour: Flavour, replies: NativeReplies, native_groups: bool) -> None:
         self._flavour = flavour
         self._replies = replies
         self._native_groups = native_groups
         self._reply_lines = lru_cache(_REMEMBERED)(self._find_reply_lines)
+        self._layout = lru_cache(_REMEMBERED_SHAPES)(self._find_layout)
 
     def head(self, message: Message, to: Address, persistent: bool, may_expire: bool) -> bytes:
         """What lies between a SEND's route and its body. Raises `Invalid` if it is too large."""
@@ -196,33 +180,37 @@ class Codec:
             )
         return header_lines(headers, "1.2")
 
-    def decode(self, frame: RawFrame, lies_at: Address) -> Message:
-        shape, fields, body, _ = frame
-        if shape.plan is None:
-            shape.plan = _Plan(shape, self._flavour)
-        plan: _Plan = shape.plan
-        id_, flags, types, sent_to, reply_to, deadline, expires, persistent = plan.marks(fields)
-        if not id_:
-            return self._decode_native(spelled_out(frame)[1], body, plan.is_text, lies_at)
+    def _find_layout(self, *names: str) -> tuple[list[tuple[str, str]], bool]:
+        """The sender's headers, as written and as given, and whether the body is text."""
+        given = [(name, _as_given(name)) for name in names if _as_given(name)]
+        return given, self._flavour.is_text(names)
+
+    def decode(self, frame: dict[str, str], body: bytes, lies_at: Address) -> Message:
+        """`frame` has a MESSAGE's headers, still escaped."""
+        given, is_text = self._layout(*frame)
+        if not (id_ := frame.get(marks.ID)):
+            return self._decode_native(frame, body, is_text, lies_at)
         headers: Headers = {}
-        for name, place in plan.given:
-            value = fields[place]
+        for written, name in given:
+            value = frame[written]
             headers[name] = unescape(value) if "\\" in value else value
-        durable = persistent == "true" and _TRANSIENT not in flags
+        flags = frame.get(marks.FLAGS, "")
+        durable = frame.get("persistent") == "true" and _TRANSIENT not in flags
         if _UNSTATED not in flags:
             headers["persistent"] = "true" if durable else "false"
-        if types:
-            headers.update(_read_types(frame))
-        expires = deadline or expires
+        if marks.TYPES in frame:
+            pieces = (frame.get(_types_mark(piece), "") for piece in itertools.count())
+            headers.update(marks.read_types("".join(itertools.takewhile(bool, pieces))))
+        expires = frame.get(marks.EXPIRES) or frame["expires"]
         return Message(
             unescape(id_) if "\\" in id_ else id_,
-            (sent_to and _read_address(sent_to)) or lies_at,
+            (marks.DESTINATION in frame and _read_address(frame[marks.DESTINATION])) or lies_at,
             headers,
             body,
-            _TEXT in flags or (plan.is_text and _BYTES not in flags),
+            _TEXT in flags or (is_text and _BYTES not in flags),
             durable,
             0 if expires == "0" else _read_number(expires),
-            _read_address(reply_to) if reply_to else None,
+            _read_address(frame[marks.REPLY_TO]) if marks.REPLY_TO in frame else None,
         )
 
     def _decode_native(
@@ -250,11 +238,6 @@ class Codec:
             _read_number(frame["expires"]),
             self._replies.sign(unescape(reply_to)) if reply_to else None,
         )
-
-
-def _read_types(frame: RawFrame) -> Mapping[str, object]:
-    pieces = (header(frame, _types_mark(piece)) for piece in itertools.count())
-    return marks.read_types("".join(itertools.takewhile(bool, pieces)))
 
 
 def _read_number(text: str) -> int:

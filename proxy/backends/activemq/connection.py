@@ -13,7 +13,7 @@ from twisted.internet.defer import Deferred
 from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 
-from proxy.backends.activemq.reader import FrameReader, RawFrame, spelled_out
+from proxy.backends.activemq.reader import FrameReader
 from proxy.core.clock import cancel, later
 from proxy.core.errors import Forbidden, Invalid, OverLimit, ProxyError, Unauthorized, Unavailable
 from proxy.net.outlet import Outlet, socket_transport
@@ -42,9 +42,9 @@ class Inbox:
 
     def __init__(self, arrived: Callable[[], object]) -> None:
         self.arrived = arrived
-        self.frames: list[RawFrame] = []
+        self.frames: list[Frame] = []
 
-    def take(self) -> list[RawFrame]:
+    def take(self) -> list[Frame]:
         frames, self.frames = self.frames, []
         return frames
 
@@ -152,27 +152,28 @@ class Connection(Protocol):
             # Classic sends nothing more until this is acknowledged, which could take 40 ms.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         try:
-            self._sort(self._reader.read(data))
+            for frames in self._reader.read(data):
+                self._sort(frames)
         except FrameError as error:
             self.drop(Unavailable(f"{self._peer} sent something that is not STOMP: {error}"))
 
-    def _sort(self, frames: list[RawFrame]) -> None:
+    def _sort(self, frames: list[Frame]) -> None:
         inboxes = self._inboxes
         filled: dict[Inbox, None] = {}
         others = []
         for frame in frames:
-            shape, fields, _, _ = frame
-            if fields[0] != "MESSAGE":
-                others.append(spelled_out(frame))
-            elif inbox := inboxes.get(fields[shape.subscription]):
+            if frame[0] != "MESSAGE":
+                others.append(frame)
+            elif inbox := inboxes.get(frame[1].get("subscription", "")):
                 inbox.frames.append(frame)
                 filled[inbox] = None
         for inbox in filled:
             inbox.arrived()
-        for command, headers, body in others:
+        for frame in others:
+            command, headers, body = frame
             key = "connected" if command == "CONNECTED" else headers.get("receipt-id", "")
             if command != "ERROR":
-                self.answer(key, (command, headers, body))
+                self.answer(key, frame)
             elif waiter := self._waiting.pop(key, None):
                 waiter.errback(_refusal(headers, body))
             else:

@@ -10,17 +10,15 @@ from functools import lru_cache
 from proxy.backends.activemq.codec import Codec
 from proxy.backends.activemq.connection import Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Progress, Route
-from proxy.backends.activemq.reader import ABSENT, RawFrame, header
 from proxy.core.address import Address, is_temporary, queue_address, topic_address
 from proxy.core.backend import Delivery, Feed, QueueReader, TopicFeed
 from proxy.core.clock import Signal, sleep, soon, spawn
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.message import Message
 from proxy.core.patterns import PatternTree
-from proxy.wire.stomp import unescape
+from proxy.wire.stomp import Frame, unescape
 
 _MAX_CREDIT = 2**31 - 1
-_LEAST_FRAME_BYTES = 200
 _AT_ONCE = 2048
 """How much of a window is asked for without waiting to see the subscriptions full."""
 _LONGEST_STEP = 16 * 1024 * 1024
@@ -104,7 +102,6 @@ class QueueFeed(_Reading, Feed):
         self._reader = reader
         self._surplus: deque[Delivery] = deque()
         self._weights: dict[str, int] = {}  # by ack id, for all that is not settled
-        self._least_weight = _LEAST_FRAME_BYTES if flavour.window_in_bytes else 1
         self._credit = 0  # the subscriptions' windows together, in the broker's unit
         self._held = 0  # how much of that is taken
         self._sorting = False
@@ -115,7 +112,7 @@ class QueueFeed(_Reading, Feed):
     async def open(self) -> None:
         source = await self._flavour.queue_source(self._name)
         self._source = source | {"ack": "client-individual"}
-        await self._open(self._with_credit(self._window * self._least_weight))
+        await self._open(self._with_credit(self._window * self._flavour.least_weight))
 
     def set_window(self, count: int) -> None:
         self._window = count
@@ -181,7 +178,7 @@ class QueueFeed(_Reading, Feed):
         self._sorting = False
         if not self._is_over():
             frames = self._inbox.take()
-            own = [frame for frame in frames if header(frame, "subscription") != self._gatherer]
+            own = [frame for frame in frames if frame[1]["subscription"] != self._gatherer]
             in_order = sorted(frames, key=_original_place)
             if in_order == frames and own == frames[: len(own)]:
                 self._stop_gathering()
@@ -194,17 +191,16 @@ class QueueFeed(_Reading, Feed):
         self._connection.unsubscribe(self._gatherer)
         self._gatherer = ""
 
-    def _accept(self, frames: list[RawFrame]) -> None:
+    def _accept(self, frames: list[Frame]) -> None:
         decode, address, weights = self._codec.decode, self._address, self._weights
-        ack_header, in_bytes = self._flavour.ack_header, self._flavour.window_in_bytes
+        ack_header, weigh = self._flavour.ack_header, self._flavour.weight
         deliveries, held = [], 0
-        for frame in frames:
-            shape, fields, _, size = frame
-            ack = fields[shape.places[ack_header]]
-            weights[ack] = weight = size if in_bytes else 1
+        for _, headers, body in frames:
+            ack = headers[ack_header]
+            weights[ack] = weight = weigh(headers, body)
             held += weight
-            attempts = 1 if fields[shape.places.get("redelivered", ABSENT)] == "true" else 0
-            deliveries.append(Delivery(decode(frame, address), self, ack, attempts))
+            attempts = 1 if headers.get("redelivered") == "true" else 0
+            deliveries.append(Delivery(decode(headers, body, address), self, ack, attempts))
         self._flavour.recall_returned(deliveries)
         self._surplus += deliveries
         self._held += held
@@ -247,7 +243,7 @@ class QueueFeed(_Reading, Feed):
         if self._held >= credit:
             return min((self._window - out) * self._held // out, max(credit, _LONGEST_STEP))
         # The broker may be waiting for ACKs that are on their way, though nothing looks full here.
-        wanted = min(self._window, _AT_ONCE) * self._least_weight
+        wanted = min(self._window, _AT_ONCE) * self._flavour.least_weight
         return wanted - credit if wanted >= 2 * credit else 0
 
     async def _widen(self, source: Route) -> None:
@@ -264,15 +260,15 @@ class QueueFeed(_Reading, Feed):
         return self._source | {self._flavour.window_header: str(credit)}
 
 
-def _is_redelivered(frame: RawFrame) -> bool:
-    return header(frame, "redelivered") == "true"
+def _is_redelivered(frame: Frame) -> bool:
+    return frame[1].get("redelivered") == "true"
 
 
-def _original_place(frame: RawFrame) -> tuple[int, int, int]:
+def _original_place(frame: Frame) -> tuple[int, int, int]:
     """Returned messages go first, by the time of sending and then by their producer's count."""
     if not _is_redelivered(frame):
         return 1, 0, 0
-    numbers = header(frame, "timestamp"), header(frame, "message-id").rpartition("\\c")[2]
+    numbers = frame[1]["timestamp"], frame[1]["message-id"].rpartition("\\c")[2]
     time, count = (int(text) if text.isdecimal() and len(text) < 20 else 0 for text in numbers)
     return 0, time, count
 
@@ -307,9 +303,9 @@ class PatternFeed(_Reading, TopicFeed):
         frames, decode = self._inbox.take(), self._codec.decode
         self._arrivals += len(frames)
         messages = [
-            decode(frame, topic)
-            for frame in frames
-            if (topic := self._topic(header(frame, "destination")))
+            decode(headers, body, topic)
+            for _, headers, body in frames
+            if (topic := self._topic(headers["destination"]))
         ]
         if messages:
             self._received(messages)

@@ -45,8 +45,8 @@ class Flavour(ABC):
     ack_header: str
     """The one that holds a MESSAGE's ack id, whatever headers its producer has set."""
     window_header: str
-    window_in_bytes: bool
-    """Whether a subscription's window counts the bytes of frames, and not messages."""
+    least_weight: int
+    """What the smallest message takes from a subscription's window."""
     keeps_one_order: bool
     """Whether a queue's order holds for persistent, transient and returned messages alike."""
     needs_prodding: bool
@@ -81,7 +81,11 @@ class Flavour(ABC):
         """The name of a header, from how the broker writes it."""
 
     @abstractmethod
-    def is_text(self, names: list[str]) -> bool:
+    def weight(self, headers: Mapping[str, str], body: bytes) -> int:
+        """No less than what a MESSAGE takes from a subscription's window."""
+
+    @abstractmethod
+    def is_text(self, names: tuple[str, ...]) -> bool:
         """From the names of a MESSAGE's headers."""
 
     @abstractmethod
