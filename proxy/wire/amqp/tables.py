@@ -103,13 +103,6 @@ def read_entries(
         while at < end:
             value_at = at + 1 + data[at]
             name = names[data[at + 1 : value_at]]
-            if data[value_at] == _STRING:  # As nearly all are, so it is worth sparing the call.
-                at = value_at + 5 + _LENGTH.unpack_from(data, value_at + 1)[0]
-                try:
-                    into[name] = data[value_at + 5 : at].decode()
-                    continue
-                except UnicodeDecodeError:
-                    pass
             into[name], at = _read_value(data, value_at, depth)
     except (IndexError, struct.error):
         at, end = 0, -1
