@@ -17,13 +17,17 @@ if TYPE_CHECKING:
 
 _PRIORITY_STEP = 1 << 48
 _SWEEP_GAP_MS = 20
-NO_TTL_GRACE_MS = 250
+_NO_TTL_GRACE_MS = 250
 """A TTL of 0 means "only if a consumer is waiting", and the trip to the broker takes a moment."""
+
+
+def deadline_after(time_to_live: int, now: int) -> int:
+    return now + (time_to_live or _NO_TTL_GRACE_MS)
 
 
 def with_deadline(message: Message, spec: QueueSpec, now: int) -> Message:
     """The message as it enters a queue that has a TTL."""
-    deadline = now + (spec.message_ttl or NO_TTL_GRACE_MS)
+    deadline = deadline_after(spec.message_ttl or 0, now)
     return message if 0 < message.expires <= deadline else message.changed(expires=deadline)
 
 

@@ -167,6 +167,14 @@ def test_an_expired_message_is_not_delivered(proxy, dialect, header, base):
     assert rest(client, queue) == []
 
 
+def test_no_time_to_live_still_allows_for_the_trip_to_a_waiting_consumer(embedded_proxy):
+    client, queue = embedded_proxy.stomp("activemq"), new_queue()
+    client.subscribe(queue)
+    before = now_ms()
+    client.send(queue, "now or never", expiration=0)
+    assert before + 250 <= int(client.message()["expires"]) <= now_ms() + 250
+
+
 def test_redelivery_backs_off_without_holding_others_up_and_then_gives_up(proxy):
     client, queue = proxy.stomp(CAREFUL), new_queue()
     client.subscribe("/queue/caught")

@@ -8,7 +8,7 @@ from proxy.core.address import QUEUE, Address
 from proxy.core.clock import now_ms
 from proxy.core.errors import Conflict, Invalid, OverLimit
 from proxy.core.message import OWN_PREFIX, Headers, Message, as_text, next_id
-from proxy.core.rules import NO_TTL_GRACE_MS
+from proxy.core.rules import deadline_after
 from proxy.core.target import Schedule, Target
 from proxy.core.topology import MAX_MILLISECONDS
 from proxy.frontends.amqp.addresses import DIRECT_REPLY_TO
@@ -104,7 +104,7 @@ class Publishing:
             time_to_live = _milliseconds(headers, "expiration", MAX_MILLISECONDS)
             if time_to_live < 0:
                 raise Invalid(f"expiration: {time_to_live} is negative")
-            expires = now_ms() + (time_to_live or NO_TTL_GRACE_MS)
+            expires = deadline_after(time_to_live, now_ms())
         # RabbitMQ's plugin negates the delay of a message that has served it.
         delay = max(_milliseconds(headers, "x-delay", session.tenant.limits.delay_ms), 0)
         return _Wishes(expires, delay, _keys(headers, "CC") + _keys(headers, "BCC"))

@@ -14,6 +14,7 @@ from proxy.core.clock import cancel, later, now_ms
 from proxy.core.consumer import Consumer, ConsumerOptions
 from proxy.core.errors import Forbidden, ProxyError
 from proxy.core.message import Headers, Message, next_id
+from proxy.core.rules import deadline_after
 from proxy.core.session import Session
 from proxy.core.target import Schedule, Target
 from proxy.core.topology import PLAIN_QUEUE
@@ -241,7 +242,7 @@ def _message(
         raise Forbidden(f"user-id: only {profile.username!r}, the login, is allowed")
     persistent, expiration = headers.get("persistent"), headers.get("expiration")
     durable = tenant.settings.persistent if persistent is None else persistent == "true"
-    expires = 0 if expiration is None else now_ms() + max(int(expiration), 1)
+    expires = 0 if expiration is None else deadline_after(int(expiration), now_ms())
     return Message(
         next_id(), target.address, headers, draft.body, draft.text, durable, expires, reply_to
     )

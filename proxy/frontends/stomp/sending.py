@@ -11,6 +11,7 @@ from proxy.core.deadletters import ORIGINAL_DESTINATION
 from proxy.core.errors import Forbidden, Invalid
 from proxy.core.message import GROUP, OWN_PREFIX, SHADOWED_PREFIX, Message, next_id
 from proxy.core.outbox import Outbox
+from proxy.core.rules import deadline_after
 from proxy.core.session import Session
 from proxy.core.target import Schedule, Target
 from proxy.core.topology import MAX_MILLISECONDS, QUEUE_ARGUMENTS
@@ -196,7 +197,7 @@ class Sending:
     def _take_deadline(self, headers: dict[str, str]) -> int:
         deadlines = []
         if (time_to_live := number(headers, "expiration", most=MAX_MILLISECONDS)) is not None:
-            deadlines.append(now_ms() + max(time_to_live, 1))
+            deadlines.append(deadline_after(time_to_live, now_ms()))
         # On RabbitMQ `expires` is free for any use, so there it counts only if it reads as a time.
         given = headers.get("expires", "")
         if self._dialect.jms_headers:
