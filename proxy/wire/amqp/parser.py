@@ -14,8 +14,6 @@ Command: TypeAlias = tuple[int, Any, bytes, bytes]
 
 _FRAME = struct.Struct(">BHI")
 _CONTENT_HEADER = struct.Struct(">HxxQ")
-_HEADER_FRAME = struct.Struct(">BHIHxxQ")
-_NEXT_FRAME = struct.Struct(">BBHI")
 _WITH_CONTENT = frozenset({Publish, Deliver, spec.Basic.Return, spec.Basic.GetOk})
 _BODIES_AT_ONCE = 4
 _BAD_END = "a frame does not end where its length says"
@@ -115,38 +113,39 @@ class Parser:
             if data[end] != 0xCE:
                 raise AmqpError(_BAD_END)
             at = end + 1
-            if kind != 1:
-                self._read_other_frame(kind, channel, data[start:end], commands)
-                continue
-            if channel in announced or channel in contents:
-                raise AmqpError("a method came in place of content", spec.UNEXPECTED_FRAME)
-            if channel > self.channel_max:
-                raise AmqpError(f"channel {channel} is past the limit", spec.NOT_ALLOWED)
-            method = decode_method(data[start:end])
-            if type(method) not in _WITH_CONTENT:
-                commands.append((channel, method, b"", b""))
-                continue
-            # If a header frame and one with the whole body follow, there is nothing to assemble.
-            if size - at > 19:
-                kind, same, length, class_id, body_size = _HEADER_FRAME.unpack_from(data, at)
-                middle = at + 7 + length
-                end = middle + 8 + body_size
-                if (
+            if kind == 1:
+                if channel in announced or channel in contents:
+                    raise AmqpError("a method came in place of content", spec.UNEXPECTED_FRAME)
+                if channel > self.channel_max:
+                    raise AmqpError(f"channel {channel} is past the limit", spec.NOT_ALLOWED)
+                method = decode_method(data[start:end])
+                if type(method) in _WITH_CONTENT:
+                    announced[channel] = method
+                else:
+                    commands.append((channel, method, b"", b""))
+            elif kind == 2:
+                method = announced.pop(channel, None)
+                if method is None or length < 14:
+                    raise AmqpError("a stray or short content header", spec.UNEXPECTED_FRAME)
+                class_id, body_size = _CONTENT_HEADER.unpack_from(data, start)
+                if class_id != 60:
+                    raise AmqpError("content of another class than basic", spec.UNEXPECTED_FRAME)
+                properties = data[start + 12 : end]
+                end = at + 7 + body_size
+                if not body_size:
+                    commands.append((channel, method, properties, b""))
+                elif (
                     end < size
-                    and kind == 2
-                    and same == channel
-                    and class_id == 60
-                    and 14 <= length <= room
-                    and 0 < body_size <= largest_whole
-                    and _NEXT_FRAME.unpack_from(data, middle) == (0xCE, 3, channel, body_size)
+                    and body_size <= largest_whole
+                    and _FRAME.unpack_from(data, at) == (3, channel, body_size)
                     and data[end] == 0xCE
-                ):
-                    commands.append(
-                        (channel, method, data[at + 19 : middle], data[middle + 8 : end])
-                    )
+                ):  # The whole body is in the next frame, so there is nothing to assemble.
+                    commands.append((channel, method, properties, data[at + 7 : end]))
                     at = end + 1
-                    continue
-            announced[channel] = method
+                else:
+                    self._begin_body(channel, method, properties, body_size, commands)
+            elif kind != 8 or channel or length:
+                raise AmqpError(f"a frame of type {kind} makes no sense here")
         if self._body_frame:
             self._needed = 1
         return at
@@ -166,25 +165,10 @@ class Parser:
         size = length + FRAME_OVERHEAD
         return AmqpError(f"a frame of {size} bytes is past the limit of {self.frame_max}")
 
-    def _read_other_frame(
-        self, kind: int, channel: int, payload: bytes, commands: list[Command]
+    def _begin_body(
+        self, channel: int, method: Any, properties: bytes, size: int, commands: list[Command]
     ) -> None:
-        if kind == spec.FRAME_HEADER:
-            self._begin_content(channel, payload, commands)
-        elif kind != spec.FRAME_HEARTBEAT or channel or payload:
-            raise AmqpError(f"a frame of type {kind} makes no sense here")
-
-    def _begin_content(self, channel: int, header: bytes, commands: list[Command]) -> None:
-        method = self._announced.pop(channel, None)
-        if method is None or len(header) < 14:
-            raise AmqpError("a stray or short content header", spec.UNEXPECTED_FRAME)
-        class_id, size = _CONTENT_HEADER.unpack_from(header)
-        if class_id != 60:
-            raise AmqpError("content of another class than basic", spec.UNEXPECTED_FRAME)
-        properties, keep = header[_CONTENT_HEADER.size :], size <= self.body_bytes
-        if not size:
-            commands.append((channel, method, properties, b""))
-            return
+        keep = size <= self.body_bytes
         self._contents[channel] = _Content(method, properties, size, keep)
         if not keep:
             commands.append((channel, Oversized(size), b"", b""))
