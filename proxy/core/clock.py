@@ -98,6 +98,14 @@ soon = _Turns().soon
 
 def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:
     """Run in the background, logging a failure. Cancel the result to stop it."""
+    # Most work never has to wait, and takes less time than Twisted does to set up for that.
+    try:
+        work.send(None)
+    except StopIteration:
+        return defer.succeed(None)
+    except Exception:
+        return defer.fail().addErrback(_log_failure)
+    # A Deferred that is resumed before it has a result just yields itself again.
     return Deferred.fromCoroutine(work).addErrback(_log_failure)
 
 
@@ -134,6 +142,9 @@ def deferred(work: Awaitable[T]) -> Deferred[T]:
 
 async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
     """Run side by side. The first error is raised as itself."""
+    work = list(work)
+    if len(work) < 2:
+        return [await each for each in work]
     try:
         return await defer.gatherResults([deferred(each) for each in work], consumeErrors=True)
     except defer.FirstError as error:
