@@ -65,6 +65,8 @@ class Limits(Model):
     slow_subscriber_seconds: PositiveFloat = 10
     """How long a topic subscriber may stay over its buffer. At four times the size it has none."""
     delay_ms: PositiveInt = 366 * 24 * 3600 * 1000
+    bindings: PositiveInt = 250_000
+    """For each tenant; a durable subscription has one."""
     users: PositiveInt = 10_000
     """That the admin API may add to a tenant."""
     profiles: PositiveInt = 10_000

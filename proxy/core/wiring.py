@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from proxy.core.backend import Backend, Exchanges
 from proxy.core.clock import gather
-from proxy.core.errors import Conflict, Forbidden, Invalid, NotFound
+from proxy.core.errors import Conflict, Forbidden, Invalid, NotFound, OverLimit
 from proxy.core.locks import Locks
 from proxy.core.routing import Router
 from proxy.core.store import Change
@@ -108,6 +108,9 @@ class Wiring:
             raise NotFound(f"there is no queue {binding.destination}")
         if binding.arguments.get("x-match", "all") not in _MATCH_MODES:
             raise Invalid("x-match must be all, any, all-with-x or any-with-x")
+        limit = self._tenant.limits.bindings
+        if len(self.bindings) >= limit and binding.id not in self.bindings:
+            raise OverLimit(f"a tenant may have {limit} bindings")
         await self._on_declaring(lambda exchanges: exchanges.bind(binding))
         if binding.id not in self.bindings:
             is_temporary = binding.destination in self._catalog.temporary

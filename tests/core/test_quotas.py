@@ -47,6 +47,17 @@ def test_destinations_hold_even_when_asked_for_together(start_proxy):
     proxy.stomp().send("/queue/1", "those that exist still work")
 
 
+def test_bindings_have_a_limit_that_only_new_ones_meet(start_proxy):
+    proxy = start_proxy({"limits": {"bindings": 2}})
+    client, named = proxy.stomp(), {"x-queue-name": "q", "auto-delete": False}
+    for key in ("a", "b", "a"):
+        client.subscribe(f"/exchange/amq.direct/{key}", named)
+    with pytest.raises(Refused, match="2 bindings"):
+        proxy.stomp().subscribe("/exchange/amq.direct/c", named)
+    client.send("/exchange/amq.direct/b", "still routed")
+    assert client.texts(1) == ["still routed"]
+
+
 def test_the_message_rate_slows_the_sender_and_drops_nothing(start_proxy):
     proxy = start_proxy(quotas={"messages_per_second": 200})
     client, bodies = proxy.stomp(), [str(number) for number in range(220)]
