@@ -503,6 +503,15 @@ class TestStrictBroker:
         assert all(type(each.error) is Invalid and "100000" in str(each.error) for each in bounces)
         assert numbers(driver.consume("jobs").rest()) == [0, 2, 3, 5, 6]
 
+    def test_nothing_in_an_atomic_batch_overtakes_a_body_past_the_limit(self, make_driver, strict):
+        driver = make_driver(strict.url).connect()
+        jobs, gone = driver.declare("jobs"), Address(QUEUE, "gone")
+        sent = [numbered(jobs, [n], size)[0] for n, size in enumerate([90_000, 100_001, 9, 9])]
+        bounces = driver.publish((gone, numbered(gone, [9])), (jobs, sent), atomic=True)
+        assert numbers(driver.consume("jobs").rest()) == [0]
+        assert numbers(bounces) == [9, 1, 2, 3]
+        assert [type(each.error) for each in bounces] == [type(None), Invalid, Invalid, Invalid]
+
     def test_a_silent_broker_is_lost_before_sends_fail(self, make_driver, strict):
         driver = make_driver(strict.url, options={"heartbeat": 1}).connect()
         jobs = driver.declare("jobs")

@@ -45,13 +45,18 @@ class _Route(NamedTuple):
 
 
 class _Batch:
-    __slots__ = ("atomic", "bounces", "done", "left")
+    __slots__ = ("atomic", "bounces", "done", "left", "refusal")
 
     def __init__(self, atomic: bool) -> None:
         self.atomic = atomic
         self.bounces: list[Bounce] = []
         self.done: Deferred[list[Bounce]] = Deferred()
         self.left = 0
+        self.refusal: ProxyError | None = None  # the first
+
+    def bounce(self, address: Address, messages: list[Message], error: ProxyError | None) -> None:
+        self.bounces += [Bounce(address, each, error) for each in messages]
+        self.refusal = self.refusal or error
 
 
 class _Run:
@@ -70,14 +75,13 @@ class _Run:
         self.first = 0  # the first message's number on its lane
 
     def bounce(self, number: int, error: ProxyError | None) -> None:
-        message = self.messages[number - self.first]
-        self.batch.bounces.append(Bounce(self.address, message, error))
+        self.batch.bounce(self.address, [self.messages[number - self.first]], error)
 
     def singly(self) -> list[_Run]:
         return [_Run(self.batch, self.address, [each]) for each in self.messages]
 
     def refuse(self, error: ProxyError | None) -> None:
-        self.batch.bounces += [Bounce(self.address, each, error) for each in self.messages]
+        self.batch.bounce(self.address, self.messages, error)
         self.finish(len(self.messages))
 
     def finish(self, count: int) -> None:
@@ -195,12 +199,7 @@ class Publisher:
 
     def _start(self) -> None:
         runs, self._new = self._new, []
-        for run in self._encode(runs):
-            if run.batch.atomic and run.batch.bounces:
-                # RabbitMQ has no atomic commit, but what is known to fail need not half happen.
-                run.refuse(run.batch.bounces[0].error)
-            else:
-                self._waiting.append(run)
+        self._waiting += self._encode(runs)
         self._pump()
 
     def _encode(self, runs: list[_Run]) -> list[_Run]:
@@ -255,6 +254,10 @@ class Publisher:
                 wait = last.channel.round_trip
                 break
             self._waiting.popleft()
+            if run.batch.atomic and run.batch.refusal:
+                # RabbitMQ has no atomic commit, but what has not gone yet can be kept back.
+                run.refuse(run.batch.refusal)
+                continue
             try:
                 lane = self._last_lane = self._lane(name)
             except ProxyError as error:
