@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,14 +12,25 @@ from twisted.internet.interfaces import IDelayedCall
 
 from proxy.core.address import NATIVE, QUEUE, RESERVED_PREFIX, TOPIC, Address, is_temporary
 from proxy.core.backend import Bounce, Parcel
-from proxy.core.clock import Signal, as_refusal, cancel, deferred, gather, later, now_ms, spawn
-from proxy.core.errors import NotFound, ProxyError, QueueFull, Unavailable
+from proxy.core.clock import (
+    Signal,
+    as_refusal,
+    cancel,
+    deferred,
+    gather,
+    later,
+    now_ms,
+    soon,
+    spawn,
+)
+from proxy.core.errors import NotFound, ProxyError, Unavailable
 from proxy.core.link import Answer, Link, bounce_all
 from proxy.core.locks import Locks
 from proxy.core.message import Message
+from proxy.core.room import bounded_arrivals, count_fitting, turn_away
 from proxy.core.rules import refuses_when_full, with_deadline
 from proxy.core.target import Run
-from proxy.core.topology import PLAIN_QUEUE, QueueSpec
+from proxy.core.topology import PLAIN_QUEUE
 
 if TYPE_CHECKING:
     from proxy.core.tenant import Tenant
@@ -31,20 +43,21 @@ def bounce_runs(runs: Sequence[Run], error: ProxyError) -> list[Bounce]:
 class _Batch:
     """What routing has made of some runs."""
 
-    __slots__ = ("answer", "atomic", "bounces", "errands", "link", "parcels", "runs")
+    __slots__ = ("admitted", "answer", "atomic", "bounces", "errands", "link", "parcels", "runs")
 
     def __init__(self, runs: Sequence[Run], atomic: bool, answer: Answer, link: Link) -> None:
         self.runs, self.atomic, self.answer, self.link = runs, atomic, answer, link
         self.parcels: list[Parcel] = []
         self.bounces: list[Bounce] = []
         self.errands: list[Awaitable[list[Bounce]]] = []  # what does not go straight to the link
+        self.admitted: tuple[str, ...] = ()  # bounded queues, locked until it is stored
 
 
 class Publisher:
     def __init__(self, tenant: Tenant) -> None:
         self._tenant = tenant
         self._holds: set[object] = set()
-        self._held: list[tuple[Sequence[Run], bool, Answer]] = []
+        self._held: deque[tuple[Sequence[Run], bool, Answer]] = deque()
         self._deadline: IDelayedCall | None = None
         self._under_way = 0
         self._idle = Signal()
@@ -57,14 +70,18 @@ class Publisher:
     def release(self, reason: object) -> None:
         self._holds.discard(reason)
         if not self._holds:
-            cancel(self._deadline)
-            held, self._held = self._held, []
-            for each in held:
-                self.publish(*each)
+            while self._held and not self._holds:
+                self.publish(*self._held.popleft())
+            self._restart_deadline()
+
+    def _restart_deadline(self) -> None:
+        cancel(self._deadline)
+        if self._held:
+            self._deadline = later(self._tenant.limits.send_seconds, self._give_up)
 
     def _give_up(self) -> None:
-        held, self._held = self._held, []
-        error = Unavailable("the proxy has lost touch with its control store; nothing was sent")
+        held, self._held = self._held, deque()
+        error = Unavailable("the control store or the backend is not answering; nothing was sent")
         for runs, _, answer in held:
             answer(bounce_runs(runs, error))
 
@@ -91,24 +108,80 @@ class Publisher:
     def publish(self, runs: Sequence[Run], atomic: bool, answer: Answer) -> None:
         """The runs' targets are prepared. Answers with the messages that were not stored."""
         if self._holds:
-            if not self._held:
-                self._deadline = later(self._tenant.limits.send_seconds, self._give_up)
             self._held.append((runs, atomic, answer))
+            if len(self._held) == 1:
+                self._restart_deadline()
             return
         self._under_way += 1
         batch = _Batch(runs, atomic, answer, self._tenant.placement.writing)
+        if atomic:
+            spawn(self._commit(batch))
+        else:
+            self._send(batch, runs)
+
+    async def _commit(self, batch: _Batch) -> None:
+        """Send none of an atomic batch until there is room for all of it."""
+        delayed = [run for run in batch.runs if run[0].schedule is not None]
+        prompt = [run for run in batch.runs if run[0].schedule is None]
         try:
-            self._route(batch)
+            enforced = batch.link.backend.enforces_arguments
+            bounded = {} if enforced else bounded_arrivals(self._tenant, prompt)
+            if prompt and (bounded or delayed):
+                self.hold(batch)  # later sends must not overtake it
+                await self._admit(batch, bounded, delayed)
+            else:
+                prompt += delayed
         except Exception as error:
-            batch.parcels, batch.bounces = [], bounce_runs(runs, as_refusal(error))
+            batch.bounces, prompt = bounce_runs(batch.runs, as_refusal(error)), []
+        self._send(batch, prompt)
+        if batch in self._holds:
+            soon(partial(self.release, batch))  # not at once: the next may do the same, deeper
+
+    async def _admit(
+        self, batch: _Batch, bounded: dict[str, list[Message]], delayed: list[Run]
+    ) -> None:
+        """Reserve room in the bounded queues and store the delayed messages, or raise."""
+        for name, messages in bounded.items():
+            await self._locks.acquire(name)
+            batch.admitted += (name,)
+            if excess := messages[await count_fitting(self._tenant, name, messages) :]:
+                raise turn_away(self._tenant, name, excess)
+        if delayed:
+            for bounce in await self._tenant.scheduler.add(delayed):
+                if bounce.error is not None:
+                    raise bounce.error
+            batch.answer = partial(self._take_back_if_refused, delayed, batch.answer)
+
+    def _take_back_if_refused(
+        self, delayed: list[Run], answer: Answer, bounces: list[Bounce]
+    ) -> None:
+        async def take_back(refusal: ProxyError) -> None:
+            try:
+                await self._tenant.scheduler.cancel(*(m.id for _, run in delayed for m in run))
+            except Exception as error:
+                refusal = as_refusal(error)
+            answer(bounces + bounce_runs(delayed, refusal))
+
+        # After `Unavailable` the rest may well be stored.
+        refusals = [b.error for b in bounces if b.error and not isinstance(b.error, Unavailable)]
+        if refusals:
+            spawn(take_back(refusals[0]))
+        else:
+            answer(bounces)
+
+    def _send(self, batch: _Batch, runs: Sequence[Run]) -> None:
+        try:
+            self._route(batch, runs)
+        except Exception as error:
+            batch.parcels, batch.bounces = [], bounce_runs(batch.runs, as_refusal(error))
         if batch.parcels:
-            batch.link.publish(batch.parcels, atomic, partial(self._stored, batch))
+            batch.link.publish(batch.parcels, batch.atomic, partial(self._stored, batch))
         else:
             self._stored(batch, [])
 
-    def _route(self, batch: _Batch) -> None:
+    def _route(self, batch: _Batch, runs: Sequence[Run]) -> None:
         delayed = []
-        for run in batch.runs:
+        for run in runs:
             target, messages = run
             if target.schedule is not None:
                 delayed.append(run)
@@ -152,8 +225,13 @@ class Publisher:
             messages = [with_deadline(message, spec, now) for message in messages]
         if not is_temporary(name):
             tenant.counters.queue_in[name] += len(messages)
-        if spec.overflow and refuses_when_full(spec) and not enforced:
-            batch.errands.append(deferred(self._to_bounded(batch.link, address, spec, messages)))
+        if (
+            spec.overflow
+            and refuses_when_full(spec)
+            and not enforced
+            and name not in batch.admitted
+        ):
+            batch.errands.append(deferred(self._to_bounded(batch.link, address, messages)))
         else:
             batch.parcels.append((address, messages))
 
@@ -172,35 +250,23 @@ class Publisher:
         return True
 
     async def _to_bounded(
-        self, link: Link, address: Address, spec: QueueSpec, messages: list[Message]
+        self, link: Link, address: Address, messages: list[Message]
     ) -> list[Bounce]:
         """Admit what fits into a queue that refuses sends when full."""
         name = address.key
         async with self._locks.hold(name):
-            queue = self._tenant.queue(name)
             try:
-                async with queue.reading(1) as dispatcher:
-                    length, size = await queue.depth(), dispatcher.waiting_bytes
-                    room = sum(max(consumer.room, 0) for consumer in dispatcher.consumers)
+                fitting = await count_fitting(self._tenant, name, messages)
             except ProxyError as error:
                 return bounce_all([(address, messages)], error)
-            fitting = min(room, len(messages))
-            for message in messages[fitting:]:
-                length, size = length + 1, size + len(message.body)
-                if any(
-                    limit is not None and used > limit
-                    for used, limit in ((length, spec.max_length), (size, spec.max_length_bytes))
-                ):
-                    break
-                fitting += 1
             bounces = await link.store([(address, messages[:fitting])]) if fitting else []
-        if spec.overflow == "reject-publish-dlx" and messages[fitting:]:
-            self._tenant.dead_letters.offer(messages[fitting:], name, "maxlen")
-        return bounces + bounce_all(
-            [(address, messages[fitting:])], QueueFull(f"queue {name} is full")
-        )
+        if excess := messages[fitting:]:
+            return bounces + bounce_all([(address, excess)], turn_away(self._tenant, name, excess))
+        return bounces
 
     def _stored(self, batch: _Batch, bounces: list[Bounce]) -> None:
+        for name in batch.admitted:
+            self._locks.release(name)
         if batch.errands or bounces:
             spawn(self._follow_up(batch, bounces))
         else:

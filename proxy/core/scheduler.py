@@ -97,13 +97,13 @@ class Scheduler:
         items, _ = await self._tenant.store.due_delayed(self._tenant.name, _END_OF_TIME)
         return list(map(Entry.read, items))
 
-    async def cancel(self, message_id: str) -> None:
+    async def cancel(self, *message_ids: str) -> None:
         """Every proxy takes part, or the leader might put back a repeat that it is releasing."""
-        await self._tenant.store.ask(self._subject, message_id)
+        await self._tenant.store.ask(self._subject, list(message_ids))
 
-    async def _remove(self, message_id: str) -> None:
+    async def _remove(self, message_ids: list[str]) -> None:
         async with self._releasing:
-            await self._tenant.store.remove_delayed(self._tenant.name, [message_id])
+            await self._tenant.store.remove_delayed(self._tenant.name, message_ids)
 
     async def run(self) -> None:
         self._tenant.store.answer(self._subject, self._remove)
