@@ -19,6 +19,8 @@ from proxy.core.supply import Supply, by_rank, give_back, is_current, settle
 _FIRST_WINDOW = 32
 _WINDOW = 4096
 _WINDOW_BYTES = 32 * MIB
+_BATCH_BYTES = MIB
+"""A broker holds a transaction in memory, and could wait for ever for room for a large one."""
 _FEW = 8
 """So few go one by one. That needs no transaction, for which many queues would wait in line."""
 _RETRY_SECONDS = 0.5
@@ -137,7 +139,12 @@ class Mover:
             count = min(len(waiting), self._stride, self._budget // 2)
             if count <= _FEW or self._singly():
                 count = 1
-            batch = [waiting.popleft() for _ in range(count)]
+            batch, size = [], 0
+            for _ in range(count):
+                batch.append(delivery := waiting.popleft())
+                size += len(delivery.message.body)
+                if size >= _BATCH_BYTES:
+                    break
             self._under_way = len(batch)
             parcel = (self._address, [each.message for each in batch])
             # One that timed out in an outage might yet be stored, and would then come twice.
