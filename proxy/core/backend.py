@@ -192,6 +192,9 @@ class Backend(ABC):
         With `atomic`, store all or nothing if the broker can.
         """
 
+    async def check_atomic(self) -> None:  # noqa: B027
+        """Raise the reason if the broker is set up so that it would refuse every atomic batch."""
+
     @abstractmethod
     async def consume(self, queue: str, window: int, reader: QueueReader) -> Feed:
         """Open the only feed that this backend has on the queue. May raise `NotFound`."""

@@ -202,6 +202,7 @@ class Switch:
         await within(_REACH_SECONDS, link.first_attempt(), f"backend {name}")
         if link.problem is not None:
             raise Unavailable(f"backend {name} is unreachable: {link.problem}")
+        await link.backend.check_atomic()  # Queues move in atomic batches.
         return link
 
     async def _drop_probe(self, name: str) -> None:

@@ -17,6 +17,9 @@ from confluent_kafka.admin import (
     NewPartitions,
     NewTopic,
     OffsetSpec,
+    ScramCredentialInfo,
+    ScramMechanism,
+    UserScramCredentialUpsertion,
 )
 from cryptography.hazmat.primitives import serialization
 from hypothesis import given, settings
@@ -558,12 +561,15 @@ def authority(tmp_path_factory):
 def own_broker(authority):
     plain = "PLAINTEXT://127.0.0.1:$kafka"
     login = 'org.apache.kafka.common.security.plain.PlainLoginModule required user_shop="s3cret";'
+    scram = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
     settings = {
         "listeners": f"{plain},CONTROLLER://127.0.0.1:$controller,SASL_SSL://127.0.0.1:$tls",
         "advertised.listeners": f"{plain},SASL_SSL://localhost:$tls",
         "broker.heartbeat.interval.ms": 500,
         "broker.session.timeout.ms": 3000,  # A killed broker cannot come back any sooner.
-        "sasl.enabled.mechanisms": "PLAIN",
+        "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
+        "listener.name.sasl_ssl.scram-sha-256.sasl.jaas.config": scram,
+        "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": scram,
         "listener.name.sasl_ssl.plain.sasl.jaas.config": login,
         "ssl.keystore.type": "PEM",
         "ssl.keystore.location": authority / "broker.pem",
@@ -576,6 +582,25 @@ class TestConnection:
     def test_tls_and_sasl(self, own_broker, authority, make_driver):
         url = f"kafka://shop:s3cret@localhost:{own_broker.ports['tls']}?ca_file=ca.pem"
         driver = make_driver(url, config_dir=authority).connect()
+        driver.send(numbered(driver.declare("jobs"), [1]))
+        assert numbers(driver.consume("jobs").rest()) == [1]
+
+    @pytest.mark.parametrize("mechanism", ["SCRAM-SHA-256", "SCRAM-SHA-512"])
+    def test_scram(self, own_broker, authority, make_driver, mechanism):
+        admin, user = Native(own_broker.url, "").admin, mechanism.lower()
+        hashing = ScramCredentialInfo(ScramMechanism[mechanism.replace("-", "_")], 4096)
+        new_user = UserScramCredentialUpsertion(user, hashing, b"s3cret")
+        answer(admin.alter_user_scram_credentials([new_user]))
+        wait_until(lambda: user in admin.describe_user_scram_credentials().result())
+
+        def connect(password):
+            url = f"kafka://{user}:{password}@localhost:{own_broker.ports['tls']}"
+            options = {"ca_file": "ca.pem", "sasl_mechanism": mechanism}
+            return make_driver(url, options=options, config_dir=authority).connect()
+
+        with pytest.raises(Unauthorized, match="password"):
+            connect("wr0ng")
+        driver = connect("s3cret")
         driver.send(numbered(driver.declare("jobs"), [1]))
         assert numbers(driver.consume("jobs").rest()) == [1]
 

@@ -1,4 +1,7 @@
-"""Apache Kafka as a single KRaft node."""
+"""Apache Kafka as a single KRaft node, or as a cluster."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 from .base import JavaBroker
 
@@ -42,3 +45,34 @@ class Kafka(JavaBroker):
 
     def _launch(self):
         self._spawn(self._java("kafka.Kafka", "server.properties"))
+
+
+class KafkaCluster(ExitStack):
+    """Three nodes, of which any one may fail. `nodes` has them by id."""
+
+    def __init__(self):
+        super().__init__()
+        quick_start = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+        self.nodes = {number: Kafka(java_options=quick_start) for number in (1, 2, 3)}
+        voters = [f"{n}@127.0.0.1:{node.ports['controller']}" for n, node in self.nodes.items()]
+        for number, node in self.nodes.items():
+            node.settings = {
+                "node.id": number,
+                "controller.quorum.voters": ",".join(voters),
+                "broker.heartbeat.interval.ms": 500,
+                "broker.session.timeout.ms": 3000,
+                "offsets.topic.replication.factor": 3,
+                "transaction.state.log.replication.factor": 3,
+                "transaction.state.log.min.isr": 2,
+            }
+        hosts = [node.url.removeprefix("kafka://") for node in self.nodes.values()]
+        self.url = "kafka://" + ",".join(hosts)
+
+    def __enter__(self):
+        with ExitStack() as started:
+            for node in self.nodes.values():
+                started.callback(node.stop)
+            with ThreadPoolExecutor() as threads:  # None is ready without a second one.
+                list(threads.map(Kafka.start, self.nodes.values()))
+            self.push(started.pop_all())
+        return self

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from proxy.backends.kafka.cluster import Cluster, Commit, Partition, Topic
 from proxy.backends.kafka.fetcher import Fetcher, Stream, weight
-from proxy.backends.kafka.link import Link
+from proxy.backends.kafka.link import REQUEST_SECONDS, Link
 from proxy.backends.kafka.publisher import Publisher
 from proxy.backends.kafka.records import Record
 from proxy.core import clock
@@ -46,7 +46,7 @@ class Archive:
             await self._cluster.create(self._topic, 1, TOPIC_SETTINGS)
         for partition, (offset, metadata) in commits.items():
             self._publisher.write(self._topic, f"{offset} {metadata}".encode(), _key(partition))
-        await self._publisher.written()
+        await clock.within(REQUEST_SECONDS, self._publisher.written(), f"topic {self._topic}")
 
     async def forget(self, topic: Topic) -> None:
         if await self._cluster.find(self._topic) is not None:

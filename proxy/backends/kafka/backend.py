@@ -158,6 +158,10 @@ class KafkaBackend(Backend):
             return defer.fail(error)
         return self._publisher.publish(parcels, atomic)
 
+    async def check_atomic(self) -> None:
+        self._check()
+        await self._publisher.transactor()
+
     async def consume(self, queue: str, window: int, reader: QueueReader) -> Feed:
         self._check()
         if is_temporary(queue):

@@ -73,6 +73,13 @@ class Clients:
             {"transactional.id": identity, "transaction.timeout.ms": REQUEST_SECONDS * 1000}
         )
 
+    def discard(self, producer: Producer) -> None:
+        """Close one that has sent nothing."""
+        self._closers.remove(producer.purge)
+        self._closers.remove(producer.close)
+        with suppress(KafkaException):
+            producer.close()
+
     def committed(self, partitions: list[TopicPartition]) -> list[TopicPartition]:
         # Not the admin client's call: librdkafka 2.16 crashes in it if the coordinator has moved.
         with self._reading_offsets:

@@ -1,8 +1,14 @@
-"""Kafka's admin requests: topics, the ends of their logs, and committed offsets."""
+"""Kafka's admin requests: topics, the ends of their logs, and committed offsets.
+
+Each broker hears of a new or deleted topic in its own time, and any of them may be the one that
+answers. So what contradicts an earlier answer is checked with the controller.
+"""
 
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,6 +37,7 @@ Partition: TypeAlias = tuple[str, int]
 SIGNATURE = ("delete.retention.ms", "86406779")
 
 _PROPAGATION_SECONDS = 2
+_REMEMBERED_DELETIONS = 256
 _PASSING = {
     KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
     KafkaError.COORDINATOR_NOT_AVAILABLE,
@@ -71,6 +78,10 @@ class Cluster:
         self._group = group
         self._brokers = 1
         """The most that there has been proof of. An outage must not mean fewer copies."""
+        self._seen: set[str] = set()
+        """The topics that there has been proof of."""
+        self._deleted: deque[str] = deque(maxlen=_REMEMBERED_DELETIONS)
+        """The ids of those last deleted from here."""
         # A broker takes a connection's requests one by one: keep the line short for quick ones.
         self._creating = DeferredSemaphore(4)
 
@@ -79,9 +90,12 @@ class Cluster:
             found = await self._ask(
                 f"looking up {name}",
                 lambda: self._admin.describe_topics(TopicCollection([name]))[name],
+                self._check_not_deleted,
+                about=name,
             )
         except NotFound:
             return None
+        self._seen.add(name)
         for partition in found.partitions:
             self._brokers = max(self._brokers, len(partition.replicas))
         return _topic(found)
@@ -95,14 +109,11 @@ class Cluster:
         changed = []
         for topic in list(topics):
             future = futures[topic.name]
-            try:
+            with suppress(KafkaException):
                 found = future.result() if future.done() else await self._link.result(future)
-                if _topic(found) != topic:
-                    changed.append(topic)
-            except KafkaException as exception:
-                error = translate(cause(exception), f"looking up {topic.name}")
-                if not isinstance(error, NotFound):
-                    raise error from None
+                if _topic(found) == topic:
+                    continue
+            if await self.find(topic.name) != topic:
                 changed.append(topic)
         return changed
 
@@ -155,6 +166,7 @@ class Cluster:
         deadline = time.monotonic() + _PROPAGATION_SECONDS
         while await self.find(topic.name) == topic and time.monotonic() < deadline:
             await self._link.sleep(0.005)
+        self._deleted.append(topic.id)
 
     async def is_own(self, name: str) -> bool:
         """Whether a proxy created the topic."""
@@ -163,6 +175,7 @@ class Cluster:
             config = await self._ask(
                 f"reading the settings of {name}",
                 lambda: self._admin.describe_configs([resource])[resource],
+                about=name,
             )
         except (Forbidden, NotFound):
             return False
@@ -214,21 +227,48 @@ class Cluster:
         }
 
     async def commit(self, commits: Mapping[Partition, Commit]) -> None:
-        if commits:
-            positions = [TopicPartition(*where, *commit) for where, commit in commits.items()]
-            request = [ConsumerGroupTopicPartitions(self._group, positions)]
-            await self._ask(
-                f"committing the offsets of group {self._group}",
-                lambda: _only(self._admin.alter_consumer_group_offsets(request)),
-                lambda answer: _check_partitions(answer.topic_partitions),
-            )
+        deadline = time.monotonic() + REQUEST_SECONDS
+        while commits and time.monotonic() < deadline:
+            unknown = await self._commit(commits)
+            commits = {at: commits[at] for at in unknown if await self._is_still_there(at[0])}
+
+    async def _commit(self, commits: Mapping[Partition, Commit]) -> list[Partition]:
+        """Gives the partitions that the coordinator does not know."""
+        positions = [TopicPartition(*where, *commit) for where, commit in commits.items()]
+        request = [ConsumerGroupTopicPartitions(self._group, positions)]
+        answer = await self._ask(
+            f"committing the offsets of group {self._group}",
+            lambda: _only(self._admin.alter_consumer_group_offsets(request)),
+            lambda answer: _check_partitions(answer.topic_partitions),
+        )
+        return [(each.topic, each.partition) for each in answer.topic_partitions if each.error]
 
     async def _locate(self, partition: Partition, spec: Any) -> Any:
         position = TopicPartition(*partition)
         return await self._ask(
             f"finding an offset in {position.topic}",
             lambda: _only(self._admin.list_offsets({position: spec})),
+            about=position.topic,
         )
+
+    def _check_not_deleted(self, description: Any) -> None:
+        if _topic(description).id in self._deleted:
+            raise KafkaException(KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART))
+
+    async def _is_still_there(self, name: str) -> bool:
+        """For a topic that a broker has denied. A trial creation is what reaches the controller."""
+        if name not in self._seen:
+            return False
+        self._link.check()
+        try:
+            trial = self._admin.create_topics([NewTopic(name, 1, 1)], validate_only=True)
+            await self._link.result(trial[name])
+        except KafkaException as exception:
+            error = cause(exception)
+            if error.code() == KafkaError.TOPIC_ALREADY_EXISTS or _is_passing(error):
+                return True
+        self._seen.discard(name)
+        return False
 
     async def _ask(
         self,
@@ -237,8 +277,9 @@ class Cluster:
         check: Callable[[Any], None] = lambda answer: None,
         harmless: int | None = None,
         patience: float = REQUEST_SECONDS,
+        about: str = "",
     ) -> Any:
-        """Make a request, and again for as long as leaders are on the move."""
+        """Make a request, and again while leaders are on the move or the topic is news."""
         deadline = time.monotonic() + patience
         pause = 0.002
         while True:
@@ -251,10 +292,12 @@ class Cluster:
                 error = cause(exception)
             if error.code() == harmless:
                 return None
-            if not _is_passing(error):
-                raise translate(error, doing)
+            refusal = translate(error, doing)
+            is_news = isinstance(refusal, NotFound) and await self._is_still_there(about)
+            if not (is_news or _is_passing(error)):
+                raise refusal
             if time.monotonic() > deadline:
-                raise Unavailable(str(translate(error, doing)))
+                raise Unavailable(str(refusal))
             await self._link.sleep(pause)
             pause = min(pause * 1.5, 0.25)
 

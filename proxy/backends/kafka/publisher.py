@@ -18,7 +18,8 @@ from proxy.backends.kafka.records import Record, Records, Route, native_route
 from proxy.core import clock
 from proxy.core.address import NATIVE, QUEUE, Address, is_temporary
 from proxy.core.backend import Bounce, Parcel
-from proxy.core.errors import Invalid, NotFound, ProxyError, Unavailable
+from proxy.core.errors import Forbidden, Invalid, NotFound, ProxyError, Unavailable
+from proxy.core.locks import Lock
 from proxy.core.message import GROUP, Message
 
 CONFIRM_SECONDS = 30
@@ -63,6 +64,7 @@ class Publisher:
         self._transactional_id = transactional_id
         self._max_message_bytes = max_message_bytes
         self._transactor: Producer | None = None
+        self._opening = Lock()
         self._sent: list[Batch] = []
         self._own_unreported = 0
         self._progress = clock.Signal()
@@ -88,6 +90,20 @@ class Publisher:
         """Wait until the backend's own records are safe."""
         while self._own_unreported:
             await self._link.wait(self._progress)
+
+    async def transactor(self) -> Producer:
+        """Nothing has been sent if this fails, so that need not end the link."""
+        async with self._opening:
+            try:
+                if self._transactor is None:
+                    self._transactor = await self._link.in_thread(self._open_transactor)
+            except KafkaException as exception:
+                raise Forbidden(
+                    f"Kafka takes no transactions: {cause(exception).str()}; they need the right "
+                    f"to write to the transactional id {self._transactional_id}, and as many "
+                    "brokers as transaction.state.log.replication.factor"
+                ) from None
+            return self._transactor
 
     def publish(self, parcels: Sequence[Parcel], atomic: bool) -> Deferred[list[Bounce]]:
         return self._publish(parcels, atomic).addCallback(self._remake_queues, atomic)
@@ -230,11 +246,12 @@ class Publisher:
         for earlier in self._sent.copy():
             while earlier.unreported:
                 await self._link.wait(self._progress)
+        try:
+            producer = await self.transactor()
+        except Forbidden as refusal:
+            return [Bounce(to, each, refusal) for to, messages in parcels for each in messages]
         batch = Batch(parcels)
         try:
-            if self._transactor is None:
-                self._transactor = await self._link.in_thread(self._open_transactor)
-            producer = self._transactor
             topics = {self._route(address).topic for address, _ in parcels}
             await self._link.in_thread(partial(self._begin, producer, topics))
             self._produce(producer.produce, batch)
@@ -253,7 +270,11 @@ class Publisher:
 
     def _open_transactor(self) -> Producer:
         producer = self._clients.transactional_producer(self._transactional_id)
-        self._insist(producer.init_transactions)
+        try:
+            self._insist(producer.init_transactions)
+        except KafkaException:
+            self._clients.discard(producer)
+            raise
         return producer
 
     def _begin(self, producer: Producer, topics: set[str]) -> None:
