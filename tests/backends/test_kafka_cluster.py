@@ -5,11 +5,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import AdminClient, NewTopic
 
+from proxy.core.errors import Unavailable
 from tests.backends.driver import PATIENCE_SECONDS, numbered, numbers
 from tests.brokers.kafka import KafkaCluster
 from tests.support.proxy import wait_until
+from tests.support.reactor import in_reactor
 from tests.support.steps import EACH
 
 pytestmark = pytest.mark.timeout(400)
@@ -85,9 +87,24 @@ def test_each_broker_dies_in_turn_under_load_and_nothing_is_lost(cluster, start_
     assert list(arrived) == sending.result()
 
 
+def test_a_log_whose_only_broker_is_dead_has_no_made_up_end(cluster, make_driver):
+    driver = make_driver(cluster.url, prefix="").connect()
+    with admin_of(cluster) as admin:
+        admin.create_topics([NewTopic("lone", 1, replica_assignment=[[3]])])["lone"].result()
+    requests = driver.backend._cluster
+    wait_until(lambda: in_reactor(requests.find, "lone"))
+    assert in_reactor(requests.ends, [("lone", 0)]) == [0]
+    cluster.nodes[3].kill()
+    with pytest.raises(Unavailable):
+        in_reactor(requests.ends, [("lone", 0)])
+
+
+def admin_of(cluster):
+    return AdminClient({"bootstrap.servers": cluster.url.removeprefix("kafka://"), "log_level": 0})
+
+
 def fewest_copies(cluster):
     """That are in step, of any partition."""
-    settings = {"bootstrap.servers": cluster.url.removeprefix("kafka://"), "log_level": 0}
-    with AdminClient(settings) as admin:
+    with admin_of(cluster) as admin:
         topics = admin.list_topics(timeout=PATIENCE_SECONDS).topics.values()
     return min(len(each.isrs) for topic in topics for each in topic.partitions.values())

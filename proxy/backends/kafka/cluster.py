@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from confluent_kafka import (
+    OFFSET_INVALID,
     ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
@@ -37,6 +38,7 @@ Partition: TypeAlias = tuple[str, int]
 SIGNATURE = ("delete.retention.ms", "86406779")
 
 _PROPAGATION_SECONDS = 2
+_STALL_SECONDS = 1
 _REMEMBERED_DELETIONS = 256
 _PASSING = {
     KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
@@ -48,6 +50,7 @@ _PASSING = {
     KafkaError.OFFSET_NOT_AVAILABLE,
     KafkaError.THROTTLING_QUOTA_EXCEEDED,
     KafkaError.UNKNOWN_LEADER_EPOCH,
+    KafkaError._NOENT,  # "No leaders found"
     KafkaError._TIMED_OUT,
     KafkaError._TRANSPORT,
 }
@@ -84,6 +87,8 @@ class Cluster:
         """The ids of those last deleted from here."""
         # A broker takes a connection's requests one by one: keep the line short for quick ones.
         self._creating = DeferredSemaphore(4)
+        self._asked_at: dict[Future[Any], float] = {}
+        link.every(_STALL_SECONDS, self._look_again_if_stalled)
 
     async def find(self, name: str) -> Topic | None:
         try:
@@ -110,7 +115,7 @@ class Cluster:
         for topic in list(topics):
             future = futures[topic.name]
             with suppress(KafkaException):
-                found = future.result() if future.done() else await self._link.result(future)
+                found = future.result() if future.done() else await self._answer(future)
                 if _topic(found) == topic:
                     continue
             if await self.find(topic.name) != topic:
@@ -119,10 +124,7 @@ class Cluster:
 
     async def partitions(self) -> list[Partition]:
         """Of every topic."""
-        listing = await self._ask(
-            "listing topics",
-            lambda: self._link.submit(lambda: self._admin.list_topics(timeout=STEP_SECONDS)),
-        )
+        listing = await self._ask("listing topics", self._list_topics)
         return [(name, n) for name, topic in listing.topics.items() for n in topic.partitions]
 
     async def create(self, name: str, partitions: int, settings: Mapping[str, object]) -> Topic:
@@ -247,9 +249,27 @@ class Cluster:
         position = TopicPartition(*partition)
         return await self._ask(
             f"finding an offset in {position.topic}",
-            lambda: _only(self._admin.list_offsets({position: spec})),
+            # It sticks to the leader that it first found, so it gets several short tries.
+            lambda: _only(self._admin.list_offsets({position: spec}, request_timeout=STEP_SECONDS)),
+            _check_offset,
             about=position.topic,
         )
+
+    def _list_topics(self) -> Future[Any]:
+        return self._link.submit(lambda: self._admin.list_topics(timeout=STEP_SECONDS))
+
+    async def _answer(self, request: Future[Any]) -> Any:
+        self._asked_at[request] = time.monotonic()
+        try:
+            return await self._link.result(request)
+        finally:
+            self._asked_at.pop(request, None)
+
+    async def _look_again_if_stalled(self) -> None:
+        """The admin client waits for a dead broker until a listing tells it of the next."""
+        if any(at < time.monotonic() - _STALL_SECONDS for at in self._asked_at.values()):
+            with suppress(KafkaException):
+                await self._link.result(self._list_topics())
 
     def _check_not_deleted(self, description: Any) -> None:
         if _topic(description).id in self._deleted:
@@ -262,7 +282,7 @@ class Cluster:
         self._link.check()
         try:
             trial = self._admin.create_topics([NewTopic(name, 1, 1)], validate_only=True)
-            await self._link.result(trial[name])
+            await self._answer(trial[name])
         except KafkaException as exception:
             error = cause(exception)
             if error.code() == KafkaError.TOPIC_ALREADY_EXISTS or _is_passing(error):
@@ -285,7 +305,7 @@ class Cluster:
         while True:
             self._link.check()
             try:
-                answer = await self._link.result(request())
+                answer = await self._answer(request())
                 check(answer)
                 return answer
             except KafkaException as exception:
@@ -318,6 +338,12 @@ def _check_partitions(partitions: list[TopicPartition]) -> None:
         # A topic that has just been deleted has no offsets to keep.
         if each.error and each.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
             raise KafkaException(each.error)
+
+
+def _check_offset(answer: Any) -> None:
+    """When the leader does not answer, librdkafka gives this in place of an error."""
+    if answer.offset == OFFSET_INVALID:
+        raise KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
 
 
 def _topic(description: Any) -> Topic:

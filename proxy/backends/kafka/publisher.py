@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from types import MethodType
 
@@ -278,8 +279,9 @@ class Publisher:
         return producer
 
     def _begin(self, producer: Producer, topics: set[str]) -> None:
-        for topic in topics:
-            producer.list_topics(topic, timeout=STEP_SECONDS)
+        with suppress(KafkaException):  # Without a fresh look it finds them too, but later.
+            for topic in topics:
+                producer.list_topics(topic, timeout=STEP_SECONDS)
         producer.begin_transaction()
 
     def _end(self, producer: Producer, batch: Batch) -> None:
