@@ -82,6 +82,16 @@ def test_text_that_is_not_utf8_closes_the_connection_and_is_not_sent(embedded_pr
     assert drain(embedded_proxy.stomp(), queue) == ["before"]
 
 
+def test_text_may_be_cut_within_a_character(embedded_proxy, queue):
+    client, body = connect_websocket(embedded_proxy), "é€😀" * 20_000
+    frame = f"SEND\ndestination:{queue}\nreceipt:r\n\n{body}\0".encode()
+    client.socket.send_frame(ABNF.create_frame(frame[:-4], ABNF.OPCODE_TEXT, fin=0))
+    client.socket.send_frame(ABNF.create_frame(frame[-4:-3], ABNF.OPCODE_CONT, fin=0))
+    client.socket.send_frame(ABNF.create_frame(frame[-3:], ABNF.OPCODE_CONT))
+    client.expect("RECEIPT")
+    assert drain(embedded_proxy.stomp(), queue) == [body]
+
+
 @pytest.mark.parametrize("logs_in", [False, True])
 def test_a_frame_over_the_limit_is_refused_before_it_has_all_come(embedded_proxy, logs_in):
     client = (connect_websocket if logs_in else dial_websocket)(embedded_proxy)

@@ -1,5 +1,6 @@
 """STOMP over WebSocket."""
 
+from codecs import utf_8_decode
 from collections.abc import Callable, Sequence
 from struct import pack
 from typing import Any
@@ -18,6 +19,7 @@ from proxy.net.outlet import Outlet, Piece, socket_transport
 SUBPROTOCOLS = ("v12.stomp", "v11.stomp", "v10.stomp", "stomp")
 _TEXT, _BINARY = 0x81, 0x82  # final frames (RFC 6455, section 5.2)
 _SLICE_BYTES = 16 * 1024
+_NOT_TEXT = "a text message is not UTF-8; send such bytes as binary"
 _CLOSE_SECONDS = 10
 _PONG_BACKLOG_BYTES = 32 * 1024 * 1024
 
@@ -36,6 +38,7 @@ class StompWebSocket(SocketLine, WebSocketServerProtocol):  # type: ignore[misc]
         self._outlet = Outlet(self.transport)
         self._connection: Connection | None = None
         self._payloads: list[bytes] = []
+        self._cut_character = b""
         super().connectionMade()
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
@@ -49,7 +52,7 @@ class StompWebSocket(SocketLine, WebSocketServerProtocol):  # type: ignore[misc]
         if request.protocols and not common:
             raise ConnectionDeny(400, f"the subprotocols here are {', '.join(SUBPROTOCOLS)}")
         # stomp.py, which offers none, sends any bytes as text unless it is told otherwise.
-        self.utf8validateIncoming = bool(common)
+        self._checks_text = bool(common)
         return common[0] if common else None
 
     def onOpen(self) -> None:
@@ -65,14 +68,27 @@ class StompWebSocket(SocketLine, WebSocketServerProtocol):  # type: ignore[misc]
             payloads, self._payloads = self._payloads, []
             self._connection.received(b"".join(payloads))
 
+    def onMessageBegin(self, isBinary: bool) -> None:
+        self._is_text = self._checks_text and not isBinary
+
     def onMessageFrameData(self, payload: bytes) -> None:
+        if self._is_text:
+            text = self._cut_character + payload
+            try:
+                self._cut_character = text[utf_8_decode(text)[1] :]
+            except UnicodeDecodeError:
+                self._invalid_payload(_NOT_TEXT)
         if not self.failedByMe:
             self._payloads.append(payload)
+
+    def onMessageEnd(self) -> None:
+        if self._cut_character:
+            self._invalid_payload(_NOT_TEXT)
 
     def _ignore(self, *_: object, **__: object) -> None:
         return
 
-    onMessageBegin = onMessageFrameBegin = onMessageFrameEnd = onMessageEnd = _ignore
+    onMessageFrameBegin = onMessageFrameEnd = _ignore
 
     def onPing(self, payload: bytes) -> None:
         if self.backlog < _PONG_BACKLOG_BYTES:
@@ -129,6 +145,7 @@ def websocket_resource(entrance: Entrance) -> Any:
     factory.setProtocolOptions(
         webStatus=False,
         failByDrop=False,
+        utf8validateIncoming=False,  # Python's own decoder is many times faster.
         closeHandshakeTimeout=_CLOSE_SECONDS,
     )
     return WebSocketResource(factory)
