@@ -195,6 +195,10 @@ class Backend(ABC):
     async def check_atomic(self) -> None:  # noqa: B027
         """Raise the reason if the broker is set up so that it would refuse every atomic batch."""
 
+    def copies_itself(self, topic: str, queue: str) -> bool:
+        """Whether the broker, unasked, puts what native clients send to the topic in the queue."""
+        return False
+
     @abstractmethod
     async def consume(self, queue: str, window: int, reader: QueueReader) -> Feed:
         """Open the only feed that this backend has on the queue. May raise `NotFound`."""

@@ -46,16 +46,18 @@ class Bridge:
                     raise
 
     def _received(self, pattern: str, deliveries: list[Delivery], size: int, average: int) -> None:
-        if not _needs_bridge(deliveries[0].tag):  # the other backend of a switch
+        link: Link = deliveries[0].tag
+        if not _needs_bridge(link):  # the other backend of a switch
             return
         router = self._tenant.catalog.router
         runs: dict[str, list[Message]] = {}
         for message in [each.message for each in deliveries if each.message.is_native]:
             # Every matching pattern hears the message, and only the first passes it on.
             if pattern == router.first_pattern(message.destination):
-                for address in router.reach(message.destination, message.headers):
-                    if address.exchange != TOPIC:
-                        runs.setdefault(address.key, []).append(message)
+                topic = message.destination.key
+                for exchange, queue in router.reach(message.destination, message.headers):
+                    if exchange != TOPIC and not link.backend.copies_itself(topic, queue):
+                        runs.setdefault(queue, []).append(message)
         if runs:
             sends = [(Target(queue_address(name)), messages) for name, messages in runs.items()]
             spawn(self._tenant.publisher.deliver(sends))

@@ -28,7 +28,8 @@ from proxy.wire.stomp import FrameError
 from tests import brokers as launchers
 from tests.backends.driver import message, numbered, numbers
 from tests.brokers.base import free_port
-from tests.support.proxy import wait_until
+from tests.support.proxy import tenant, wait_until
+from tests.support.steps import drain
 from tests.support.stomp import Client, unique
 
 JMS_FACTORIES = {
@@ -341,6 +342,35 @@ def test_frames_are_read_however_they_are_cut(written, reads):
 def test_what_is_not_stomp_is_refused(data):
     with pytest.raises(FrameError):
         list(FrameReader().read(data))
+
+
+@pytest.mark.parametrize("backend", ["activemq"], scope="module")
+class TestVirtualTopicsWithNoPrefix:
+    @pytest.fixture
+    def topic(self):
+        return f"VirtualTopic.{unique()}.orders"
+
+    def test_each_group_gets_each_message_once(self, start_proxy, broker, native, topic):
+        config = {"tenants": {"main": tenant(dialect="activemq", prefix="")}}
+        proxy = start_proxy(config, broker.url)
+        client, witness = proxy.stomp(), proxy.stomp()
+        witness.subscribe(f"/queue/Consumer.only-the-proxy-fills.{topic.replace('orders', '*')}")
+        ours, theirs, moved = (f"/queue/Consumer.{g}.{topic}" for g in ("é:1", "theirs", "moved"))
+        assert drain(client, ours) == []
+        native.subscribe(theirs)
+        native.unsubscribe(native.subscribe(moved))
+        client.send_all(f"/topic/{topic}", ["one", "two"])
+        native.send(f"/topic/{topic}", "three")
+        assert [each.text for each in native.messages(3)] == ["one", "two", "three"]
+        assert [each.text for each in witness.messages(3)] == ["one", "two", "three"]
+        assert drain(client, ours) == drain(client, moved) == ["one", "two", "three"]
+
+    def test_catching_up_passes_any_number_of_spare_copies(self, make_driver, broker, topic):
+        driver = make_driver(broker.url, prefix="").connect()
+        queue = driver.declare(f"Consumer.A.{topic}")
+        sent = numbered(topic_address(topic), range(1000))
+        assert driver.publish((topic_address(topic), sent), (queue, sent)) == []
+        assert numbers(driver.consume(queue.key, window=2).rest()) == [0, 1]
 
 
 @pytest.mark.parametrize("backend", ["artemis"], scope="module")

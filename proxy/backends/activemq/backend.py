@@ -13,6 +13,7 @@ from proxy.backends.activemq.connection import Connection, Refused
 from proxy.backends.activemq.feeds import PatternFeed, QueueFeed
 from proxy.backends.activemq.flavour import Flavour, Link
 from proxy.backends.activemq.publisher import Publisher, Queues
+from proxy.backends.activemq.virtual import topic_of
 from proxy.backends.urls import BrokerUrl
 from proxy.core.address import is_temporary
 from proxy.core.backend import (
@@ -137,6 +138,10 @@ class ActiveMQBackend(Backend):
         if self._publisher is None:
             return fail(Unavailable("the broker is not connected"))
         return self._publisher.publish(parcels, atomic)
+
+    def copies_itself(self, topic: str, queue: str) -> bool:
+        on_broker = self._names.on_broker
+        return self._flavour.has_virtual_topics and topic_of(on_broker(queue)) == on_broker(topic)
 
     async def consume(self, queue: str, window: int, reader: QueueReader) -> Feed:
         with self._asking():

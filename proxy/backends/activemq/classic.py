@@ -114,6 +114,7 @@ class Classic(Flavour):
     keeps_one_order = False
     needs_prodding = True
     carries_priority = True
+    has_virtual_topics = True
 
     def __init__(self, prefix: str) -> None:
         self.names = Names(prefix, special="*>?", internal=r"ActiveMQ\.", many_words=">")

@@ -6,10 +6,13 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import compress
+from operator import not_
 
 from proxy.backends.activemq.codec import Codec
 from proxy.backends.activemq.connection import Inbox, Refused
 from proxy.backends.activemq.flavour import Flavour, Progress, Route
+from proxy.backends.activemq.virtual import group_of, is_spare
 from proxy.core.address import Address, is_temporary, queue_address, topic_address
 from proxy.core.backend import Delivery, Feed, QueueReader, TopicFeed
 from proxy.core.clock import Signal, sleep, soon, spawn
@@ -108,6 +111,8 @@ class QueueFeed(_Reading, Feed):
         self._sorted = Signal()
         self._gatherer = ""  # the subscription that fetched returned messages for sorting
         self._prodding = False
+        self._virtual_group = group_of(self._name) if flavour.has_virtual_topics else None
+        self._last_was_spare = False
 
     async def open(self) -> None:
         source = await self._flavour.queue_source(self._name)
@@ -147,15 +152,16 @@ class QueueFeed(_Reading, Feed):
 
     async def catch_up(self) -> None:
         while not self.is_full():
-            credit = self._credit
+            credit, arrivals = self._credit, self._arrivals
             if not self._sorting:
                 try:
                     await self._flavour.catch_up_queue(self._name, self)
                 except Refused as refusal:
                     raise Unavailable(str(refusal)) from None
+            among_spares = self._last_was_spare and self._arrivals > arrivals
             if self._sorting:
                 await self._sorted.wait()
-            elif self.is_full() or self._credit == credit:
+            elif self.is_full() or (self._credit == credit and not among_spares):
                 return
 
     def _take_in(self) -> None:
@@ -202,8 +208,13 @@ class QueueFeed(_Reading, Feed):
             attempts = 1 if headers.get("redelivered") == "true" else 0
             deliveries.append(Delivery(decode(headers, body, address), self, ack, attempts))
         self._flavour.recall_returned(deliveries)
-        self._surplus += deliveries
         self._held += held
+        if self._virtual_group and frames:
+            spare = [is_spare(headers, self._virtual_group) for _, headers, _ in frames]
+            self.settle(list(compress(deliveries, spare)))
+            deliveries = list(compress(deliveries, map(not_, spare)))
+            self._last_was_spare = spare[-1]
+        self._surplus += deliveries
         self._arrivals += len(frames)
         self._deliver()
         if self._flavour.needs_prodding and not self._prodding and self._out >= _PROD_FROM:

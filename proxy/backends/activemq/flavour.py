@@ -53,6 +53,7 @@ class Flavour(ABC):
     """Whether a queue stops short of filling a window until something is acknowledged."""
     carries_priority: bool
     """Whether `priority` can be set without changing the order."""
+    has_virtual_topics = False
 
     async def attach(self, link: Link) -> None:
         self.link = link

@@ -11,6 +11,7 @@ from twisted.internet.defer import Deferred
 from proxy.backends.activemq.codec import Codec
 from proxy.backends.activemq.connection import Connection, Refused
 from proxy.backends.activemq.flavour import Flavour, Route
+from proxy.backends.activemq.virtual import served_lines
 from proxy.core.address import NATIVE, QUEUE, TOPIC, Address, is_temporary
 from proxy.core.backend import Bounce, Parcel
 from proxy.core.clock import gather, soon, spawn
@@ -85,7 +86,9 @@ class Publisher:
     def publish(self, parcels: Sequence[Parcel], atomic: bool) -> Deferred[list[Bounce]]:
         bounces: list[Bounce] = []
         turning = [] if self._flavour.keeps_one_order else self._note_durability(parcels)
-        parts = [part for to, messages in parcels for part in self._encode(to, messages, bounces)]
+        may_double = self._flavour.has_virtual_topics and len(parcels) > 1
+        served = served_lines(parcels, self._flavour.names) if may_double else {}
+        parts = [part for parcel in parcels for part in self._encode(parcel, served, bounces)]
         if not atomic:
             groups = [[part] for part in parts]
         elif bounces:
@@ -113,8 +116,9 @@ class Publisher:
         return [queue for queue, had in before.items() if had is False and had_durable[queue]]
 
     def _encode(
-        self, to: Address, messages: list[Message], bounces: list[Bounce]
+        self, parcel: Parcel, served: Mapping[tuple[str, str], bytes], bounces: list[Bounce]
     ) -> Iterator[_Part]:
+        to, messages = parcel
         persistent, may_expire = False, True
         if to.exchange == QUEUE:
             # From its first durable message on, all of a queue's go to the one store.
@@ -128,6 +132,8 @@ class Publisher:
             except Invalid as error:
                 bounces.append(Bounce(to, message, error))
                 continue
+            if served and to.exchange == TOPIC:
+                head = served.get((to.key, message.id), b"") + head
             part.messages.append(message)
             part.heads.append(head)
             part.size += len(head) + len(message.body)
