@@ -359,8 +359,9 @@ class TestVirtualTopicsWithNoPrefix:
         assert drain(client, ours) == []
         native.subscribe(theirs)
         native.unsubscribe(native.subscribe(moved))
-        client.send_all(f"/topic/{topic}", ["one", "two"])
-        native.send(f"/topic/{topic}", "three")
+        stored = {"persistent": "true"}  # Classic keeps order only within one kind.
+        client.send_all(f"/topic/{topic}", ["one", "two"], stored)
+        native.send(f"/topic/{topic}", "three", stored)
         assert [each.text for each in native.messages(3)] == ["one", "two", "three"]
         assert [each.text for each in witness.messages(3)] == ["one", "two", "three"]
         assert drain(client, ours) == drain(client, moved) == ["one", "two", "three"]

@@ -173,11 +173,11 @@ class Classic(Flavour):
         # empty, or that others took their share; on a busy queue there may never be an empty one.
         thin_pages = 0
         while thin_pages < _MAX_THIN_PAGES and not feed.is_full():
-            before = feed.arrivals()
+            before, spares = feed.arrivals(), feed.spares
             await _browse(self.link.inbound, f"/queue/{name}")
-            if feed.arrivals() == before:
+            if not (page := feed.arrivals() - before):
                 return
-            thin_pages += feed.arrivals() - before < _PAGE // 2
+            thin_pages += feed.spares - spares < page < _PAGE // 2
 
     async def catch_up_topic(self, key: str, feed: Progress) -> None:
         await _browse(self.link.inbound, _SCRATCH_QUEUE)

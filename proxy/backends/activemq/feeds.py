@@ -112,7 +112,6 @@ class QueueFeed(_Reading, Feed):
         self._gatherer = ""  # the subscription that fetched returned messages for sorting
         self._prodding = False
         self._virtual_group = group_of(self._name) if flavour.has_virtual_topics else None
-        self._last_was_spare = False
 
     async def open(self) -> None:
         source = await self._flavour.queue_source(self._name)
@@ -152,16 +151,15 @@ class QueueFeed(_Reading, Feed):
 
     async def catch_up(self) -> None:
         while not self.is_full():
-            credit, arrivals = self._credit, self._arrivals
+            credit = self._credit
             if not self._sorting:
                 try:
                     await self._flavour.catch_up_queue(self._name, self)
                 except Refused as refusal:
                     raise Unavailable(str(refusal)) from None
-            among_spares = self._last_was_spare and self._arrivals > arrivals
             if self._sorting:
                 await self._sorted.wait()
-            elif self.is_full() or (self._credit == credit and not among_spares):
+            elif self.is_full() or self._credit == credit:
                 return
 
     def _take_in(self) -> None:
@@ -209,11 +207,11 @@ class QueueFeed(_Reading, Feed):
             deliveries.append(Delivery(decode(headers, body, address), self, ack, attempts))
         self._flavour.recall_returned(deliveries)
         self._held += held
-        if self._virtual_group and frames:
+        if self._virtual_group:
             spare = [is_spare(headers, self._virtual_group) for _, headers, _ in frames]
             self.settle(list(compress(deliveries, spare)))
             deliveries = list(compress(deliveries, map(not_, spare)))
-            self._last_was_spare = spare[-1]
+            self.spares += sum(spare)
         self._surplus += deliveries
         self._arrivals += len(frames)
         self._deliver()

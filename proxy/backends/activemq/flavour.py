@@ -25,6 +25,9 @@ class Link(NamedTuple):
 class Progress(ABC):
     """How a feed is getting on."""
 
+    spares = 0
+    """Arrivals that were dropped, and so brought the reader no further."""
+
     @abstractmethod
     def arrivals(self) -> int:
         """How many messages it has had from the broker. Raises `Unavailable` if it is over."""
