@@ -1,5 +1,6 @@
 """A loopback TCP relay that can stall and reset what goes through it."""
 
+import math
 import socket
 import struct
 import threading
@@ -31,7 +32,12 @@ class Relay:
         if requests:
             self._requests_flow.clear()
 
+    def stall_after(self, size):
+        """Hold what is sent to the broker once about so many more bytes have passed."""
+        self._allowance = size
+
     def resume(self):
+        self._allowance = math.inf
         self._requests_flow.set()
         self._answers_flow.set()
 
@@ -76,6 +82,10 @@ class Relay:
         with suppress(OSError):
             while (data := source.recv(1 << 18)) and flow.wait() and pair in self._pairs:
                 sink.sendall(data)
+                if flow is self._requests_flow:
+                    self._allowance -= len(data)
+                    if self._allowance < 0:
+                        flow.clear()
         flow.wait()
         if pair in self._pairs:
             with suppress(OSError):

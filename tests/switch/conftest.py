@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.proxy import tenant
+from tests.faults.relay import Relay
+from tests.support.proxy import tenant, wait_until
 
 
 @pytest.fixture
@@ -24,3 +25,26 @@ def start_on(start_proxy, backend_url):
         return [start_proxy(config, listeners=listeners) for _ in range(2)]
 
     return start
+
+
+class MortalTarget:
+    """A hub behind a relay, which keeps a move of over 1 MB from ending before the hub dies."""
+
+    def __init__(self, hub, relay):
+        self._hub, self._relay = hub, relay
+        self.url = f"zeromq://127.0.0.1:{hub.ports['relay']}"
+        self.start = hub.start
+
+    def die_in_a_move(self, operator):
+        self._relay.stall_after(1_000_000)
+        operator.do(backend="hub")
+        wait_until(lambda: any(queue["moved"] for queue in operator.status()["queues"]))
+        self._hub.kill()
+        self._relay.reset()
+
+
+@pytest.fixture
+def mortal_hub(private_broker):
+    hub = private_broker("zeromq", extra_ports=["relay"], arguments=["--timeout", "1"])
+    with Relay(hub.ports["relay"], hub.ports["hub"]) as relay:
+        yield MortalTarget(hub, relay)

@@ -76,16 +76,13 @@ def test_order_holds_when_the_flip_is_slow_to_be_recorded(start_on):
     assert_whole(proxy, ["first", *BACKLOG], 0)
 
 
-def test_it_goes_on_when_the_target_comes_back(start_on, private_broker):
-    hub = private_broker("zeromq", arguments=["--timeout", "1"])
-    proxy = start_on("rabbitmq", "hub", urls={"hub": hub.url})
+def test_it_goes_on_when_the_target_comes_back(start_on, mortal_hub):
+    proxy = start_on("rabbitmq", "hub", urls={"hub": mortal_hub.url})
     operator, client = Operator(proxy), proxy.stomp()
     client.send_all("/queue/q", BACKLOG)
-    operator.do(backend="hub")
-    wait_for_first_moves(operator)
-    hub.kill()
+    mortal_hub.die_in_a_move(operator)
     client.send("/queue/q", "while away")
-    hub.start()
+    mortal_hub.start()
     operator.flipped("hub")
     assert_whole(proxy, [*BACKLOG, "while away"], MOVER_WINDOW)
 

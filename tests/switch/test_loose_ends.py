@@ -117,16 +117,13 @@ def test_nothing_overtakes_a_message_that_a_full_rabbitmq_queue_refuses(start_on
     assert client.texts(len(sent)) == sent
 
 
-def test_order_holds_when_the_target_is_away_for_longer_than_a_send_waits(start_on, private_broker):
-    hub = private_broker("zeromq", arguments=["--timeout", "1"])
-    proxy = start_on("embedded", "hub", urls={"hub": hub.url}, limits={"send_seconds": 5})
+def test_order_holds_when_the_target_is_away_for_longer_than_a_send_waits(start_on, mortal_hub):
+    proxy = start_on("embedded", "hub", urls={"hub": mortal_hub.url}, limits={"send_seconds": 5})
     operator, client = Operator(proxy), proxy.stomp()
     sent = [f"{number:0200}" for number in range(20_000)]
     client.send_all("/queue/q", sent)
     client.send("/queue/slow", "0")
-    operator.do(backend="hub")
-    wait_until(lambda: any(queue["moved"] for queue in operator.status()["queues"]))
-    hub.kill()
+    mortal_hub.die_in_a_move(operator)
     slow, until = ["0"], time.monotonic() + 6  # the first are overdue by then, and the last not
 
     def trickle():
@@ -135,7 +132,7 @@ def test_order_holds_when_the_target_is_away_for_longer_than_a_send_waits(start_
 
     with ThreadPoolExecutor() as pool:
         wait_until(lambda: trickle() or time.monotonic() > until)
-        back = pool.submit(hub.start)
+        back = pool.submit(mortal_hub.start)
         wait_until(lambda: trickle() or (back.done() and proxy.log.count("backend connected") > 2))
     operator.flipped("hub")
     assert list(dict.fromkeys(drain(client, "/queue/slow"))) == slow
