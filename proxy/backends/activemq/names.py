@@ -1,9 +1,11 @@
 """A tenant's names as the broker holds them: plain, but for `%XX` where it would misread them."""
 
 import re
+from functools import lru_cache
 
 from proxy.core.patterns import is_pattern
 
+_REMEMBERED = 4096
 _EMPTY_WORD = "%--"
 _ESCAPED = re.compile(r"%--|(?:%[0-9A-F]{2})+")
 # Brokers split at a comma, trim each word, and find a queue or a type in `a::b`, `a://b` and `/a`.
@@ -18,8 +20,9 @@ class Names:
         self._special = re.compile(f"[{re.escape(special)},]")
         self._unsafe = re.compile(f"{_AWKWARD}|[{re.escape(special)}]|^(?={internal}).")
         self._many_words = many_words
+        self.on_broker = lru_cache(_REMEMBERED)(self._on_broker)
 
-    def on_broker(self, name: str) -> str:
+    def _on_broker(self, name: str) -> str:
         return self._escape(self._prefix + name)
 
     def of_tenant(self, physical: str) -> str | None:
