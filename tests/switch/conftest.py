@@ -1,7 +1,7 @@
 import pytest
 
 from tests.faults.relay import Relay
-from tests.support.proxy import tenant, wait_until
+from tests.support.proxy import tenant
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ class MortalTarget:
     def die_in_a_move(self, operator):
         self._relay.stall_after(1_000_000)
         operator.do(backend="hub")
-        wait_until(lambda: any(queue["moved"] for queue in operator.status()["queues"]))
+        operator.wait_for_first_moves()
         self._hub.kill()
         self._relay.reset()
 

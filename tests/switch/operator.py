@@ -23,6 +23,9 @@ class Operator:
         answer = httpx.get(self._url, headers=self._headers, timeout=PATIENCE)
         return answer.raise_for_status().json()
 
+    def wait_for_first_moves(self):
+        wait_until(lambda: any(queue["moved"] for queue in self.status()["queues"]))
+
     def flipped(self, backend):
         def there():
             status = self.status()

@@ -23,10 +23,6 @@ def assert_whole(proxy, sent, most_repeats):
     assert len(received) - len(sent) <= most_repeats
 
 
-def wait_for_first_moves(operator):
-    wait_until(lambda: any(queue["moved"] for queue in operator.status()["queues"]))
-
-
 @pytest.mark.parametrize("phase", ["prepare", "move", "flip", "linger", "settled"])
 def test_it_resumes_after_a_crash_in_any_phase(start_on, phase):
     proxy = start_on("embedded", "rabbitmq")
@@ -57,7 +53,7 @@ def test_a_crash_in_mid_move_repeats_one_window_at_most(start_on, source, target
     operator = Operator(proxy)
     proxy.stomp().send_all("/queue/q", BACKLOG)
     operator.do(backend=target)
-    wait_for_first_moves(operator)
+    operator.wait_for_first_moves()
     proxy.restart()
     operator.flipped(target)
     assert_whole(proxy, BACKLOG, MOVER_WINDOW)
@@ -113,7 +109,7 @@ def test_another_proxy_takes_over_from_a_leader_that_dies(start_on, control_stor
     operator, client = Operator(other), other.stomp()
     client.send_all("/queue/q", BACKLOG)
     operator.do(backend="zeromq")
-    wait_for_first_moves(operator)
+    operator.wait_for_first_moves()
     leader.kill()
     client.send("/queue/q", "meanwhile")
     operator.flipped("zeromq")
