@@ -62,6 +62,10 @@ class Bounce(NamedTuple):
     """Why it was refused, or None if there was simply nobody to give it to."""
 
 
+def bounce_all(parcels: Sequence[Parcel], error: ProxyError | None) -> list[Bounce]:
+    return [Bounce(address, each, error) for address, messages in parcels for each in messages]
+
+
 class QueueInfo(NamedTuple):
     depth: int | None
     """Messages that wait on the broker, not counting those out on feeds. None if unknown."""

@@ -16,7 +16,7 @@ from twisted.internet.interfaces import IDelayedCall
 from twisted.python.failure import Failure
 
 from proxy.core.address import QUEUE, is_temporary
-from proxy.core.backend import Backend, Bounce, Parcel, QueueInfo
+from proxy.core.backend import Backend, Bounce, Parcel, QueueInfo, bounce_all
 from proxy.core.clock import Signal, as_refusal, cancel, later, shielded, sleep, spawn, within
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.replies import NativeReplies
@@ -30,10 +30,6 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 3.0
-
-
-def bounce_all(parcels: Sequence[Parcel], error: ProxyError | None) -> list[Bounce]:
-    return [Bounce(address, each, error) for address, messages in parcels for each in messages]
 
 
 @dataclass(slots=True, eq=False)

@@ -11,7 +11,7 @@ from twisted.internet.defer import Deferred, succeed
 from twisted.internet.interfaces import IDelayedCall
 
 from proxy.core.address import NATIVE, QUEUE, RESERVED_PREFIX, TOPIC, Address, is_temporary
-from proxy.core.backend import Bounce, Parcel
+from proxy.core.backend import Bounce, Parcel, bounce_all
 from proxy.core.clock import (
     Signal,
     as_refusal,
@@ -24,7 +24,7 @@ from proxy.core.clock import (
     spawn,
 )
 from proxy.core.errors import NotFound, ProxyError, Unavailable
-from proxy.core.link import Answer, Link, bounce_all
+from proxy.core.link import Answer, Link
 from proxy.core.locks import Locks
 from proxy.core.message import Message
 from proxy.core.room import bounded_arrivals, count_fitting, turn_away

@@ -16,7 +16,15 @@ from proxy.backends.embedded.runs import Run, cut
 from proxy.backends.embedded.spill import Spiller
 from proxy.backends.embedded.topics import Listener, Post, Topics
 from proxy.core.address import QUEUE, TOPIC, Address, is_temporary
-from proxy.core.backend import Backend, Bounce, Parcel, QueueInfo, QueueReader, TopicFeed
+from proxy.core.backend import (
+    Backend,
+    Bounce,
+    Parcel,
+    QueueInfo,
+    QueueReader,
+    TopicFeed,
+    bounce_all,
+)
 from proxy.core.errors import NotFound, OverLimit, ProxyError, Unavailable
 from proxy.core.locks import Lock
 from proxy.core.message import Message
@@ -90,7 +98,7 @@ class _Broker:
                 bounces += [Bounce(address, message) for message in messages]
         together = atomic and stores
         if together and not self.journal.fits(sum(arrival.size for arrival in arrivals)):
-            return succeed(_refuse_all(parcels, self._over_quota()))
+            return succeed(bounce_all(parcels, self._over_quota()))
         accepted = []
         for arrival in arrivals:
             if arrival.packed and not self.journal.fits(arrival.size):
@@ -112,7 +120,7 @@ class _Broker:
                     post.held = False
                     post.messages = [] if error else post.messages
                 self.topics.wake()
-            confirmed.callback(_refuse_all(parcels, error) if together and error else bounces)
+            confirmed.callback(bounce_all(parcels, error) if together and error else bounces)
 
         # Apart from the journal's, so that a caller who cancels it leaves no run held.
         confirmed: Deferred[list[Bounce]] = Deferred()
@@ -165,10 +173,6 @@ class _Broker:
 
 def _refuse(address: Address, runs: list[Run], error: ProxyError) -> list[Bounce]:
     return [Bounce(address, message, error) for run in runs for message in run.messages]
-
-
-def _refuse_all(parcels: Sequence[Parcel], error: ProxyError) -> list[Bounce]:
-    return [Bounce(address, each, error) for address, messages in parcels for each in messages]
 
 
 class Engine(Backend):

@@ -18,7 +18,7 @@ from proxy.backends.kafka.link import REQUEST_SECONDS, STEP_SECONDS, Link, cause
 from proxy.backends.kafka.records import Record, Records, Route, native_route
 from proxy.core import clock
 from proxy.core.address import NATIVE, QUEUE, Address, is_temporary
-from proxy.core.backend import Bounce, Parcel
+from proxy.core.backend import Bounce, Parcel, bounce_all
 from proxy.core.errors import Forbidden, Invalid, NotFound, ProxyError, Unavailable
 from proxy.core.locks import Lock
 from proxy.core.message import GROUP, Message
@@ -250,7 +250,7 @@ class Publisher:
         try:
             producer = await self.transactor()
         except Forbidden as refusal:
-            return [Bounce(to, each, refusal) for to, messages in parcels for each in messages]
+            return bounce_all(parcels, refusal)
         batch = Batch(parcels)
         try:
             topics = {self._route(address).topic for address, _ in parcels}
@@ -310,4 +310,4 @@ def _refuse_all(parcels: list[Parcel], bounces: list[Bounce]) -> list[Bounce]:
     error = bounces[0].error or NotFound("a native caller's reply topic does not exist")
     bounced = {address for address, _ in parcels}
     others = [bounce for bounce in bounces if bounce.address not in bounced]
-    return others + [Bounce(to, each, error) for to, messages in parcels for each in messages]
+    return others + bounce_all(parcels, error)

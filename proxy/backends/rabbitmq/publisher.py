@@ -22,7 +22,7 @@ from proxy.backends.rabbitmq.connection import Channel, Connection
 from proxy.backends.rabbitmq.messages import Translator, id_in
 from proxy.backends.rabbitmq.names import Names
 from proxy.core.address import NATIVE, TOPIC, Address
-from proxy.core.backend import Bounce, Parcel
+from proxy.core.backend import Bounce, Parcel, bounce_all
 from proxy.core.clock import Signal, as_refusal, soon
 from proxy.core.errors import Invalid, ProxyError, QueueFull
 from proxy.core.message import Message
@@ -55,7 +55,7 @@ class _Batch:
         self.refusal: ProxyError | None = None  # the first
 
     def bounce(self, address: Address, messages: list[Message], error: ProxyError | None) -> None:
-        self.bounces += [Bounce(address, each, error) for each in messages]
+        self.bounces += bounce_all([(address, messages)], error)
         self.refusal = self.refusal or error
 
 
